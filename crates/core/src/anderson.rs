@@ -1,0 +1,68 @@
+//! Anderson acceleration of a fixed-point iteration x ← g(x).
+
+use std::collections::VecDeque;
+
+use faer::Mat;
+
+use crate::kernel::{axpy, dot};
+use crate::linalg::{cholesky, solve_cholesky};
+
+/// Mixes the last few images g(x) with the weights that minimise the same mix of residuals g(x) − x.
+#[derive(Debug)]
+pub(crate) struct Anderson {
+    memory: usize,
+    last: Option<Step>,
+    /// Differences of consecutive steps, oldest first.
+    history: VecDeque<Step>,
+    /// Inner products of the residual differences; row i ends at the diagonal.
+    products: VecDeque<VecDeque<f64>>,
+}
+
+#[derive(Debug)]
+struct Step {
+    image: Vec<f64>,
+    residual: Vec<f64>,
+}
+
+impl Anderson {
+    pub fn new(memory: usize) -> Self {
+        Self { memory, last: None, history: VecDeque::new(), products: VecDeque::new() }
+    }
+
+    /// Whether the last point returned was more than the plain image.
+    pub fn extrapolated(&self) -> bool {
+        !self.history.is_empty()
+    }
+
+    /// Forgets the history. Returns the last plain image, which is the safe point to go on from.
+    pub fn restart(&mut self) -> Option<Vec<f64>> {
+        std::mem::replace(self, Self::new(self.memory)).last.map(|step| step.image)
+    }
+
+    /// The next point, given g(x) and g(x) − x at the current one.
+    pub fn next(&mut self, image: Vec<f64>, residual: Vec<f64>) -> Vec<f64> {
+        if let Some(mut difference) = self.last.take() {
+            if self.history.len() == self.memory {
+                self.history.pop_front();
+                self.products.pop_front();
+                self.products.iter_mut().for_each(|row| _ = row.pop_front());
+            }
+            axpy(-1.0, &image, &mut difference.image);
+            axpy(-1.0, &residual, &mut difference.residual);
+            self.history.push_back(difference);
+            let newest = &self.history[self.history.len() - 1].residual;
+            self.products.push_back(self.history.iter().map(|step| dot(&step.residual, newest)).collect());
+        }
+        let mut point = image.clone();
+        let size = self.history.len();
+        let ridge = |i: usize, j: usize| if i == j { 1.0 + 1e-8 } else { 1.0 };
+        let normal = Mat::from_fn(size, size, |i, j| self.products[i.max(j)][i.min(j)] * ridge(i, j));
+        if let Some(root) = cholesky(normal) {
+            let mut weights: Vec<f64> = self.history.iter().map(|step| dot(&step.residual, &residual)).collect();
+            solve_cholesky(&root, &mut weights);
+            self.history.iter().zip(weights).for_each(|(step, weight)| axpy(-weight, &step.image, &mut point));
+        }
+        self.last = Some(Step { image, residual });
+        point
+    }
+}

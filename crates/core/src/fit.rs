@@ -1,0 +1,134 @@
+//! What an estimator returns.
+
+use crate::{Axes, Centring, Error, Kind, Method, Model, Result, kernel};
+
+/// A model with the account of how it was fitted, or the reason why there is none.
+#[derive(Debug, Clone)]
+pub struct Fit {
+    /// The name of the function that made it.
+    pub method: String,
+    /// Product or sum.
+    pub kind: Kind,
+    /// The shape of the samples, with any names and labels.
+    pub axes: Axes,
+    /// The number of samples.
+    pub n: u64,
+    /// The number of incomplete samples that were skipped.
+    pub dropped: u64,
+    /// The structure of the mean; `None` for a model that was given, not fitted.
+    pub centring: Option<Centring>,
+    /// The penalty of each mode, for a sparse model.
+    pub rho: Option<Vec<f64>>,
+    /// The shrinkage, for the flip-flop.
+    pub shrinkage: Option<f64>,
+    /// Whether the residual of this very model is within the tolerance.
+    pub converged: bool,
+    /// How far the model is from its optimality conditions.
+    pub residual: Option<f64>,
+    /// Iterations of the solver.
+    pub iterations: u64,
+    /// Scans of the table.
+    pub passes: u64,
+    /// The penalties that were tried, where one was chosen.
+    pub path: Vec<PathPoint>,
+    /// What a reader of the result should know.
+    pub notes: Vec<String>,
+    /// The model, or the problem.
+    pub model: Result<Model, String>,
+}
+
+/// One penalty on a path.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PathPoint {
+    /// The penalty of each mode.
+    pub rho: Vec<f64>,
+    /// The edges in each mode.
+    pub edges: Vec<usize>,
+    /// The BIC of the model refitted on those edges, less that of the empty graph. Lower is better.
+    pub score: f64,
+}
+
+impl Fit {
+    /// The account of a model that was given.
+    pub fn given(model: Model) -> Self {
+        let mut fit = Self::blank(format!("{}_model", model.kind()), model.kind(), model.axes().clone());
+        (fit.converged, fit.model) = (true, Ok(model));
+        fit
+    }
+
+    /// An account that waits for its outcome.
+    pub(crate) fn begin(method: Method, axes: Axes, n: u64, dropped: u64, centring: Centring) -> Self {
+        let kind = if method == Method::TeraLasso { Kind::Sum } else { Kind::Product };
+        Self { n, dropped, centring: Some(centring), passes: 1, ..Self::blank(method.name().into(), kind, axes) }
+    }
+
+    fn blank(method: String, kind: Kind, axes: Axes) -> Self {
+        Self {
+            method,
+            kind,
+            axes,
+            n: 0,
+            dropped: 0,
+            centring: None,
+            rho: None,
+            shrinkage: None,
+            converged: false,
+            residual: None,
+            iterations: 0,
+            passes: 0,
+            path: Vec::new(),
+            notes: Vec::new(),
+            model: Err(String::new()),
+        }
+    }
+
+    /// Records a model and its residual, or that there is no estimate. Any other error is passed on.
+    pub(crate) fn end(mut self, outcome: Result<(Model, f64)>, tol: f64) -> Result<Self> {
+        match outcome {
+            Ok((model, residual)) => (self.model, self.residual, self.converged) = (Ok(model), Some(residual), residual <= tol),
+            Err(Error::NoEstimate(problem)) => self.model = Err(problem),
+            Err(error) => return Err(error),
+        }
+        Ok(self)
+    }
+
+    /// The model, or its problem as an error.
+    pub fn model(&self) -> Result<&Model> {
+        self.model.as_ref().map_err(|problem| Error::NoEstimate(problem.clone()))
+    }
+
+    /// The root-mean-square Fisher–Rao error to expect of each factor of a maximum-likelihood product model.
+    ///
+    /// A factor of fixed determinant has (d + 2)(d − 1) / 2 parameters, and N = n m_k fibres inform each with
+    /// variance 1 / N in this metric. The term d / 2 is the next order of the Wishart distribution.
+    pub fn expected_errors(&self) -> Option<Vec<f64>> {
+        let shape = self.axes.shape();
+        let n = self.n.checked_sub(u64::from(self.centring == Some(Centring::Cell)))? as f64;
+        let error = |(mode, &d): (usize, &usize)| {
+            let (d, fibres) = (d as f64, n * shape.fibres(mode) as f64);
+            ((d + 2.0) * (d - 1.0) / 2.0 / (fibres - d / 2.0).max(0.0)).sqrt()
+        };
+        (self.method == Method::FlipFlop.name()).then(|| shape.sizes().iter().enumerate().map(error).collect())
+    }
+
+    /// Notes the modes whose index means make up most of what was taken for variance.
+    pub(crate) fn note_index_means(&mut self, offsets: &[Vec<f64>], variance: f64) {
+        let shares = offsets.iter().map(|offsets| kernel::dot(offsets, offsets) / offsets.len() as f64 / variance);
+        for (mode, share) in shares.enumerate().filter(|&(_, share)| share > 0.5) {
+            if self.axes.shape().fibres(mode) as u64 * self.n >= 10 && self.centring != Some(Centring::Zero) {
+                let mut modes = vec![mode];
+                if let Some(Centring::Modes(removed)) = &self.centring {
+                    modes.extend(removed);
+                    modes.sort_unstable();
+                }
+                self.notes.push(format!(
+                    "the index means of {} are {:.0}% of the variance and can pass for dependence; \
+                     remove them with --mean {modes} (in SQL, mean: [{modes}])",
+                    self.axes.describe_mode(mode),
+                    100.0 * share,
+                    modes = Centring::Modes(modes)
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Accumulating mode Grams and partial traces, stably and in any order.
+
+use std::sync::Arc;
+
+use super::{Grams, move_level};
+use crate::kernel::{self, Offset};
+use crate::linalg::{self, Matrix};
+use crate::pass::{Pass, Sums};
+use crate::samples::with_values;
+use crate::{Axes, Centring, Result, Samples, Shape, Whitener, ensure, grid, mean};
+
+/// Accumulates the mode Grams of samples, or their partial traces under a product model.
+///
+/// Sums are taken about an origin that lies among the samples, so a mean far from zero costs no accuracy and
+/// a constant cell has a variance of exactly zero.
+#[derive(Debug, Clone)]
+pub struct GramAccumulator {
+    axes: Axes,
+    pass: Arc<Pass>,
+    whitener: Option<Arc<Whitener>>,
+    /// The mean that was asked for.
+    centring: Option<Centring>,
+    n: u64,
+    dropped: u64,
+    /// One value per cell, or one for all under the `grand` and `zero` means. Empty until there is a sample.
+    origin: Vec<f64>,
+    /// How many samples the origin is the mean of.
+    origin_n: u64,
+    sums: Sums,
+}
+
+impl GramAccumulator {
+    /// An accumulator of mode Grams. Without `centring` the default for the final n applies.
+    pub fn new(axes: Axes, centring: Option<Centring>) -> Result<Self> {
+        let pass = Arc::new(Pass::plain(axes.shape()));
+        Self::with_pass(axes, centring, pass, None)
+    }
+
+    /// An accumulator of partial traces: the mode Grams of the centred samples after whitening.
+    pub fn whitened(axes: Axes, centring: Option<Centring>, whitener: Arc<Whitener>) -> Result<Self> {
+        let (ours, theirs) = (axes.shape(), whitener.pass().shape());
+        ensure!(ours == theirs, Input, "the samples have shape {ours}, but the model has shape {theirs}");
+        Self::with_pass(axes, centring, Arc::clone(whitener.pass()), Some(whitener))
+    }
+
+    fn with_pass(axes: Axes, centring: Option<Centring>, pass: Arc<Pass>, whitener: Option<Arc<Whitener>>) -> Result<Self> {
+        centring.iter().try_for_each(|centring| centring.check(axes.shape()))?;
+        let (origin, sums) = (Vec::new(), Sums::default());
+        let mut new = Self { axes, pass, whitener, centring, n: 0, dropped: 0, origin, origin_n: 0, sums };
+        new.sums = Sums::of_modes(new.shape(), |_| true, new.level() == Some(Centring::Grand));
+        Ok(new)
+    }
+
+    /// The bytes that an accumulator for `shape` holds, about.
+    pub fn bytes_for(shape: &Shape) -> usize {
+        shape.factor_entries().saturating_add(2 * shape.cells()).saturating_mul(size_of::<f64>())
+    }
+
+    /// The bytes that this accumulator holds.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + size_of::<f64>() * (self.shape().factor_entries() + self.origin.len() + self.sums.cells.len())
+    }
+
+    fn shape(&self) -> &Shape {
+        self.axes.shape()
+    }
+
+    /// The shape, names and labels so far.
+    pub fn axes_mut(&mut self) -> &mut Axes {
+        &mut self.axes
+    }
+
+    /// The mean, if it is one for which cell means need not be kept. Whitening mixes cells, so it needs them.
+    fn level(&self) -> Option<Centring> {
+        let level = |centring: &Centring| matches!(centring, Centring::Grand | Centring::Zero);
+        self.centring.clone().filter(|centring| level(centring) && self.whitener.is_none() && self.shape().cells() > 1)
+    }
+
+    /// Adds finite samples.
+    pub fn push(&mut self, samples: &Samples) -> Result<()> {
+        self.shape().expect(samples.shape())?;
+        let mut samples = samples.clone();
+        if self.n == 0 && !samples.is_empty() {
+            self.origin = match self.level() {
+                Some(Centring::Zero) => vec![0.0],
+                Some(_) => vec![with_values!(samples, |values| mean::level(values))],
+                None => {
+                    // About itself, the first sample adds nothing.
+                    let first = samples.slice(0..1).to_f64();
+                    (samples, self.n, self.origin_n) = (samples.slice(1..samples.len()), 1, 1);
+                    first
+                }
+            };
+        }
+        if !samples.is_empty() {
+            self.prepare_cell_sums();
+            self.n += samples.len() as u64;
+            self.pass.stream(&[samples], Offset::of(&self.origin), &mut self.sums);
+            self.follow_mean();
+        }
+        Ok(())
+    }
+
+    /// Counts samples that were skipped.
+    pub fn count_dropped(&mut self, samples: u64) {
+        self.dropped = self.dropped.saturating_add(samples);
+    }
+
+    /// Adds stored statistics, or the [`state`](Self::state) of an accumulator like this one.
+    pub fn merge(&mut self, part: Grams) -> Result<()> {
+        self.axes.unite(&part.axes)?;
+        ensure!(self.n.checked_add(part.n).is_some_and(|n| n <= i64::MAX as u64), Input, "n is too large");
+        let level = self.level();
+        let mut part = match &level {
+            Some(level) => part.about_level(level)?,
+            None => part.about(&Centring::Cell)?,
+        };
+        if self.n == 0 {
+            (self.origin, self.origin_n) = (std::mem::take(&mut part.mean), part.n);
+        } else if level.is_none() {
+            self.prepare_cell_sums();
+            kernel::axpy(-1.0, &self.origin, &mut part.mean);
+            self.add_sample(part.mean, part.n as f64);
+        } else {
+            for (gram, offsets) in part.grams.iter_mut().zip(&mut part.index_offsets) {
+                move_level(gram, offsets, part.mean[0] - self.origin[0]);
+            }
+        }
+        let shape = self.axes.shape();
+        for (mode, sums) in self.sums.modes.iter_mut().flatten().enumerate() {
+            let offsets = part.index_offsets.get(mode).map_or(&[][..], Vec::as_slice);
+            sums.add_moments(&part.grams[mode], offsets, part.n as f64 * shape.fibres(mode) as f64);
+        }
+        self.n += part.n;
+        self.count_dropped(part.dropped);
+        self.follow_mean();
+        Ok(())
+    }
+
+    fn prepare_cell_sums(&mut self) {
+        if self.level().is_none() && self.sums.cells.is_empty() {
+            self.sums.cells = vec![0.0; self.shape().cells()];
+        }
+    }
+
+    /// Adds one sample, given relative to the origin, `weight` times.
+    fn add_sample(&mut self, mut sample: Vec<f64>, weight: f64) {
+        kernel::axpy(weight, &sample, &mut self.sums.cells);
+        let mut sums = Sums::of_modes(self.shape(), |_| true, false);
+        self.pass.run(&mut sample, &mut sums);
+        self.sums.add(&sums, weight);
+    }
+
+    /// An origin that is the mean of n₀ samples loses at most a factor n / n₀ to cancellation.
+    fn follow_mean(&mut self) {
+        if self.n / 1024 > self.origin_n {
+            self.move_origin_to_mean();
+        }
+    }
+
+    fn move_origin_to_mean(&mut self) {
+        if self.sums.cells.is_empty() {
+            return;
+        }
+        let n = self.n as f64;
+        let step: Vec<f64> = self.sums.cells.iter().map(|sum| sum / n).collect();
+        let moved: Vec<f64> = self.origin.iter().zip(&step).map(|(origin, step)| origin + step).collect();
+        // What the new origin loses to rounding stays in the cell sums.
+        let lost = (0..step.len()).map(|i| n * (step[i] - (moved[i] - self.origin[i]))).collect();
+        self.add_sample(step, -n);
+        (self.origin, self.origin_n, self.sums.cells) = (moved, self.n, lost);
+    }
+
+    /// What another accumulator needs to [`merge`](Self::merge) this one; `None` without samples.
+    pub fn state(mut self) -> Result<Option<Grams>> {
+        if self.n == 0 {
+            return Ok(None);
+        }
+        self.move_origin_to_mean();
+        let (shape, centring) = (self.shape().clone(), self.level().unwrap_or(Centring::Cell));
+        let mut grams = self.sums.grams(&shape, self.n as f64);
+        let mut index_offsets = Vec::new();
+        if centring == Centring::Grand {
+            for (mode, sums) in self.sums.modes.iter().flatten().enumerate() {
+                let count = self.n as f64 * shape.fibres(mode) as f64;
+                index_offsets.push(sums.totals().iter().map(|total| total / count).collect::<Vec<_>>());
+            }
+            let mean = self.origin[0] + linalg::mean(&index_offsets[0]);
+            for (gram, offsets) in grams.iter_mut().zip(&mut index_offsets) {
+                move_level(gram, offsets, self.origin[0] - mean);
+            }
+            self.origin[0] = mean;
+        }
+        let Self { axes, n, dropped, origin: mean, .. } = self;
+        in_range(Grams { axes, n, dropped, centring, mean, grams, index_offsets }).map(Some)
+    }
+
+    /// The number of samples, and their Grams in the basis that the pass works in.
+    pub(crate) fn triangular_traces(self) -> Result<(u64, Vec<Matrix>)> {
+        let (pass, centring) = (Arc::clone(&self.pass), self.centring.clone().unwrap_or(Centring::Cell));
+        Ok(self.state()?.map_or((0, Vec::new()), |mut state| {
+            state.add_misfit(&pass, &centring, 1.0);
+            (state.n, state.grams)
+        }))
+    }
+
+    /// The statistics of all samples so far; `None` without samples.
+    pub fn finish(self) -> Result<Option<Grams>> {
+        let centring = self.centring.clone().unwrap_or(Centring::default_for(self.n));
+        let whitener = self.whitener.clone();
+        let Some(state) = self.state()? else { return Ok(None) };
+        let grams = match whitener {
+            None => state.about(&centring)?,
+            Some(whitener) => whitened(state, &centring, &whitener)?,
+        };
+        in_range(grams).map(Some)
+    }
+}
+
+/// Statistics in the basis of the symmetric roots Θ_k^½, in which each index keeps its meaning.
+fn whitened(mut state: Grams, centring: &Centring, whitener: &Whitener) -> Result<Grams> {
+    if *centring == Centring::Cell {
+        state.mean = grid::multiply_modes(state.axes.shape(), state.mean, whitener.symmetric_roots()?);
+    } else {
+        // Whitening does not keep the structure of such a mean, so it is removed first and recorded as zero.
+        state.add_misfit(whitener.pass(), centring, 1.0);
+        (state.centring, state.mean) = (Centring::Zero, vec![0.0]);
+    }
+    let rotations = whitener.rotations()?;
+    state.grams = state.grams.iter().zip(rotations).map(|(gram, q)| linalg::congruence(q.as_ref(), gram)).collect();
+    Ok(state)
+}
+
+fn in_range(grams: Grams) -> Result<Grams> {
+    ensure!(grams.grams.iter().all(Matrix::is_all_finite), Input, "{}", super::OVERFLOW);
+    Ok(grams)
+}

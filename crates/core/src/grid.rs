@@ -1,0 +1,61 @@
+//! Sums and products over the cells of one tensor, mode by mode.
+
+use faer::linalg::matmul::matmul;
+use faer::mat::AsMatRef;
+use faer::{Accum, MatMut, MatRef};
+
+use crate::Shape;
+use crate::linalg::threads_for;
+use crate::kernel::{axpy, dot};
+
+/// Σ values\[i_1, …, i_L\] Π_{l ≠ mode} weights\[l\]\[i_l\], for each index of `mode`.
+pub(crate) fn contract(shape: &Shape, values: &[f64], weights: &[Vec<f64>], mode: usize) -> Vec<f64> {
+    let (before, after) = (outer(&weights[..mode], 1.0, |a, b| a * b), outer(&weights[mode + 1..], 1.0, |a, b| a * b));
+    let mut sums = vec![0.0; shape.sizes()[mode]];
+    for (slab, weight) in values.chunks(sums.len() * after.len()).zip(before) {
+        if let [scale] = after[..] {
+            axpy(weight * scale, slab, &mut sums);
+        } else {
+            sums.iter_mut().zip(slab.chunks(after.len())).for_each(|(sum, run)| *sum += weight * dot(run, &after));
+        }
+    }
+    sums
+}
+
+/// The mean of the cells that have each index of `mode`.
+pub(crate) fn index_means(shape: &Shape, values: &[f64], mode: usize) -> Vec<f64> {
+    let weights: Vec<_> = shape.sizes().iter().map(|&d| vec![1.0 / d as f64; d]).collect();
+    contract(shape, values, &weights, mode)
+}
+
+/// The row-major tensor whose cell (i_1, …, i_L) folds `vectors[k][i_k]` over the modes.
+pub(crate) fn outer<T: Copy>(vectors: &[Vec<T>], unit: T, join: impl Fn(T, T) -> T) -> Vec<T> {
+    vectors.iter().fold(vec![unit], |cells, vector| {
+        let mut wider = Vec::with_capacity(cells.len() * vector.len());
+        cells.iter().for_each(|&cell| wider.extend(vector.iter().map(|&entry| join(cell, entry))));
+        wider
+    })
+}
+
+/// For each cell of `shape`, the sum of its indices times `strides`.
+pub fn positions(shape: &Shape, strides: &[usize]) -> Vec<usize> {
+    let steps: Vec<Vec<_>> =
+        shape.sizes().iter().zip(strides).map(|(&d, &stride)| (0..d).map(|i| i * stride).collect()).collect();
+    outer(&steps, 0, |a, b| a + b)
+}
+
+/// Multiplies the fibres of each mode of whole samples by that mode's square matrix.
+pub(crate) fn multiply_modes(shape: &Shape, mut values: Vec<f64>, matrices: &[impl AsMatRef<T = f64, Rows = usize, Cols = usize>]) -> Vec<f64> {
+    // Each product also moves the last axis to the front, so that every one is a single matrix product.
+    let mut out = vec![0.0; values.len()];
+    for matrix in matrices.iter().rev().map(AsMatRef::as_mat_ref) {
+        let (d, fibres) = (matrix.nrows(), values.len() / matrix.nrows());
+        let from = MatRef::from_row_major_slice(&values, fibres, d);
+        let to = MatMut::from_column_major_slice_mut(&mut out, fibres, d);
+        matmul(to, Accum::Replace, from, matrix.transpose(), 1.0, threads_for(values.len() * d));
+        std::mem::swap(&mut values, &mut out);
+    }
+    let (p, n) = (shape.cells(), values.len() / shape.cells());
+    MatMut::from_column_major_slice_mut(&mut out, p, n).copy_from(MatRef::from_row_major_slice(&values, p, n));
+    out
+}

@@ -1,0 +1,141 @@
+//! Kernels that treat each cell on its own. They are plain loops, compiled once per instruction set.
+
+use bytemuck::Pod;
+use pulp::{Arch, Simd, WithSimd};
+
+use crate::Width;
+
+/// `f32` or `f64`.
+pub trait Real: Pod + Send + Sync {
+    /// The tag of this type.
+    const WIDTH: Width;
+
+    /// The value as an `f64`, exactly.
+    fn widen(self) -> f64;
+
+    /// Whether the value is neither NaN nor infinite.
+    fn finite(self) -> bool;
+}
+
+macro_rules! real {
+    ($type:ty, $width:ident) => {
+        impl Real for $type {
+            const WIDTH: Width = Width::$width;
+
+            #[inline(always)]
+            fn widen(self) -> f64 {
+                self.into()
+            }
+
+            #[inline(always)]
+            fn finite(self) -> bool {
+                self.abs() < <$type>::INFINITY
+            }
+        }
+    };
+}
+real!(f32, F32);
+real!(f64, F64);
+
+/// Evaluates an expression with the best vector instructions of this machine enabled.
+macro_rules! vectorised {
+    ($body:expr) => {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorised;
+
+pub(crate) fn all_finite<T: Real>(values: &[T]) -> bool {
+    vectorised!(values.iter().fold(true, |all, value| all & value.finite()))
+}
+
+/// y += a x, over the shorter of the two.
+pub(crate) fn axpy(a: f64, x: &[f64], y: &mut [f64]) {
+    vectorised!(y.iter_mut().zip(x).for_each(|(y, x)| *y += a * x));
+}
+
+/// The dot product of two slices of one length.
+pub(crate) fn dot(x: &[f64], y: &[f64]) -> f64 {
+    struct Dot<'a>(&'a [f64], &'a [f64]);
+    impl WithSimd for Dot<'_> {
+        type Output = f64;
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, simd: S) -> f64 {
+            let whole = self.0.len() / (4 * S::F64_LANES) * 4;
+            let (x, y) = (&S::as_simd_f64s(self.0).0[..whole], &S::as_simd_f64s(self.1).0[..whole]);
+            let mut sums = [simd.splat_f64s(0.0); 4];
+            for (x, y) in x.chunks_exact(4).zip(y.chunks_exact(4)) {
+                for k in 0..4 {
+                    sums[k] = simd.mul_add_e_f64s(x[k], y[k], sums[k]);
+                }
+            }
+            let sum = simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3]));
+            let done = whole * S::F64_LANES;
+            simd.reduce_sum_f64s(sum) + self.0[done..].iter().zip(&self.1[done..]).map(|(x, y)| x * y).sum::<f64>()
+        }
+    }
+    Arch::new().dispatch(Dot(x, y))
+}
+
+/// What to subtract from each sample.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Offset<'a> {
+    Level(f64),
+    Cells(&'a [f64]),
+}
+
+impl<'a> Offset<'a> {
+    /// Reads a mean as it is stored: one value, or one per cell.
+    pub fn of(mean: &'a [f64]) -> Self {
+        if let [level] = mean { Self::Level(*level) } else { Self::Cells(mean) }
+    }
+}
+
+/// Widens whole samples into `out`, less the offset.
+pub(crate) fn centre<T: Real>(values: &[T], offset: Offset<'_>, out: &mut [f64]) {
+    use rayon::prelude::*;
+    const CHUNK: usize = 1 << 16;
+
+    let cells = match offset {
+        Offset::Level(_) => values.len(),
+        Offset::Cells(cells) => cells.len(),
+    };
+    // A value that comes from memory costs as much as some dozens of multiply-adds.
+    if cells > CHUNK && super::worth_threads(32 * values.len()) {
+        for (values, out) in values.chunks(cells).zip(out.chunks_mut(cells)) {
+            values.par_chunks(CHUNK).zip(out.par_chunks_mut(CHUNK)).enumerate().for_each(|(i, (values, out))| {
+                let offset = match offset {
+                    Offset::Cells(cells) => Offset::Cells(&cells[i * CHUNK..][..values.len()]),
+                    level => level,
+                };
+                centre(values, offset, out);
+            });
+        }
+        return;
+    }
+    vectorised!(match offset {
+        Offset::Level(level) => out.iter_mut().zip(values).for_each(|(out, x)| *out = x.widen() - level),
+        Offset::Cells(offsets) => {
+            for (values, out) in values.chunks_exact(cells).zip(out.chunks_exact_mut(cells)) {
+                subtract(values, offsets, out);
+            }
+        }
+    });
+}
+
+/// A function of its own, so that the compiler knows that the slices do not overlap.
+#[inline(always)]
+fn subtract<T: Real>(values: &[T], offsets: &[f64], out: &mut [f64]) {
+    let ((values, last_values), (offsets, last_offsets)) = (values.as_chunks::<4>(), offsets.as_chunks::<4>());
+    let (out, last_out) = out.as_chunks_mut::<4>();
+    for ((out, x), offset) in out.iter_mut().zip(values).zip(offsets) {
+        *out = [0, 1, 2, 3].map(|k| x[k].widen() - offset[k]);
+    }
+    for ((out, x), offset) in last_out.iter_mut().zip(last_values).zip(last_offsets) {
+        *out = x.widen() - offset;
+    }
+}

@@ -1,0 +1,106 @@
+//! A model applied to samples: distances, densities, whitening and drawing.
+
+use std::f64::consts::TAU;
+
+use itertools::Itertools;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
+
+use super::{Kind, Model};
+use crate::kernel::{self, Offset};
+use crate::pass::Sums;
+use crate::samples::with_values;
+use crate::{Result, Samples, ensure, grid};
+
+impl Model {
+    /// Calls `each` with successive blocks of whole samples, less the mean.
+    fn centred_blocks(&self, samples: &Samples, mut each: impl FnMut(&mut [f64]) -> Result<()>) -> Result<()> {
+        let (ours, theirs) = (self.shape(), samples.shape());
+        ensure!(ours == theirs, Input, "the samples have shape {theirs}, but the model has shape {ours}");
+        let rows = kernel::block_samples(ours);
+        let mut buffer = vec![0.0; rows.min(samples.len()) * ours.cells()];
+        samples.chunks(rows).try_for_each(|chunk| {
+            let block = &mut buffer[..chunk.len() * ours.cells()];
+            with_values!(chunk, |values| kernel::centre(values, Offset::of(&self.mean), block));
+            each(block)
+        })
+    }
+
+    /// (x − μ)ᵀ Ω (x − μ) for each sample.
+    pub fn squared_distances(&self, samples: &Samples) -> Result<Vec<f64>> {
+        let (shape, pass) = (self.shape(), self.roots()?.pass());
+        let (mut distances, mut copy) = (Vec::with_capacity(samples.len()), Vec::new());
+        self.centred_blocks(samples, |block| {
+            let start = distances.len();
+            distances.resize(start + block.len() / shape.cells(), 0.0);
+            let mut add_squares = |block: &[f64]| {
+                let samples = block.chunks(shape.cells()).zip(&mut distances[start..]);
+                samples.for_each(|(x, distance)| *distance += kernel::dot(x, x));
+            };
+            match self.kind {
+                Kind::Product => {
+                    pass.run(block, &mut Sums::default());
+                    add_squares(block);
+                }
+                // The quadratic form of a Kronecker sum is the sum of those of its factors.
+                Kind::Sum => (0..shape.order()).for_each(|mode| {
+                    block.clone_into(&mut copy);
+                    pass.multiply(&mut copy, mode);
+                    add_squares(&copy);
+                }),
+            }
+            Ok(())
+        })?;
+        Ok(distances)
+    }
+
+    /// The log density at the mean. That of a sample is less by half its squared distance.
+    pub fn peak_log_density(&self) -> Result<f64> {
+        let peak = || Ok(0.5 * self.shape().cells() as f64 * (self.mean_log_eigenvalue()? - TAU.ln()));
+        self.peak.get_or_init(peak).clone()
+    }
+
+    /// Ω^½ (x − μ) for each sample, with the symmetric root.
+    pub fn whiten(&self, samples: &Samples) -> Result<Vec<f64>> {
+        let mut white = Vec::with_capacity(samples.len() * self.shape().cells());
+        self.centred_blocks(samples, |block| {
+            white.extend(match self.kind {
+                Kind::Product => grid::multiply_modes(self.shape(), block.to_vec(), self.roots()?.symmetric_roots()?),
+                Kind::Sum => self.sum_function(block.to_vec(), f64::sqrt)?,
+            });
+            Ok(())
+        })?;
+        Ok(white)
+    }
+
+    /// One sample for each seed. A model and a seed always give the same sample, up to rounding.
+    pub fn sample(&self, seeds: &[u64]) -> Result<Vec<f64>> {
+        let shape = self.shape();
+        let mut samples = Vec::with_capacity(seeds.len() * shape.cells());
+        for seeds in seeds.chunks(kernel::block_samples(shape)) {
+            let draw = |&seed: &u64| ChaCha8Rng::seed_from_u64(seed).sample_iter(StandardNormal).take(shape.cells());
+            let mut block: Vec<f64> = seeds.iter().flat_map(draw).collect();
+            match self.kind {
+                Kind::Product => self.roots()?.inverse().run(&mut block, &mut Sums::default()),
+                Kind::Sum => block = self.sum_function(block, |value| value.sqrt().recip())?,
+            }
+            samples.extend(block.iter().zip(self.mean.iter().cycle()).map(|(x, mean)| x + mean));
+        }
+        Ok(samples)
+    }
+
+    /// f(Ω) x for a sum model, in the eigenbases of its factors.
+    fn sum_function(&self, values: Vec<f64>, f: impl Fn(f64) -> f64) -> Result<Vec<f64>> {
+        let bases = self.eigen()?.iter().map(|eigen| eigen.vectors.as_ref()).collect_vec();
+        let inverses = bases.iter().map(|basis| basis.transpose()).collect_vec();
+        let mut values = grid::multiply_modes(self.shape(), values, &inverses);
+        let mut weights = grid::outer(&self.eigenvalues()?, 0.0, |a, b| a + b);
+        weights.iter_mut().for_each(|weight| *weight = f(*weight));
+        for sample in values.chunks_mut(weights.len()) {
+            sample.iter_mut().zip(&weights).for_each(|(x, weight)| *x *= weight);
+        }
+        Ok(grid::multiply_modes(self.shape(), values, &bases))
+    }
+
+}

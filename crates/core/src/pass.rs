@@ -1,0 +1,170 @@
+//! One pass over samples: centre, whiten and sum each block while it is in cache.
+
+use std::cell::Cell;
+
+use faer::Mat;
+use itertools::Itertools;
+use rayon::prelude::*;
+
+use crate::kernel::{self, FibreSums, Offset, Triangle};
+use crate::linalg::Matrix;
+use crate::samples::with_values;
+use crate::{Samples, Shape};
+
+/// What one pass over samples does to each mode: multiply its fibres, sum them, both or neither.
+#[derive(Debug, Clone)]
+pub(crate) struct Pass {
+    shape: Shape,
+    triangles: Vec<Option<Triangle>>,
+}
+
+/// What a [`Pass`] adds up.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Sums {
+    /// Of the whitened fibres of each mode; `None` for a mode that is not wanted.
+    pub modes: Vec<Option<FibreSums>>,
+    /// Of each cell before whitening; empty if not wanted.
+    pub cells: Vec<f64>,
+    /// Of each cell's square before whitening; empty if not wanted.
+    pub squares: Vec<f64>,
+}
+
+impl Sums {
+    /// Zero sums for the modes that are `wanted`.
+    pub fn of_modes(shape: &Shape, wanted: impl Fn(usize) -> bool, totals: bool) -> Self {
+        let modes = shape.sizes().iter().enumerate().map(|(k, &d)| wanted(k).then(|| FibreSums::new(d, totals)));
+        Self { modes: modes.collect(), ..Self::default() }
+    }
+
+    pub fn emptied(&self) -> Self {
+        Self {
+            modes: self.modes.iter().map(|sums| sums.as_ref().map(FibreSums::emptied)).collect(),
+            cells: vec![0.0; self.cells.len()],
+            squares: vec![0.0; self.squares.len()],
+        }
+    }
+
+    pub fn add(&mut self, other: &Self, weight: f64) {
+        self.modes.iter_mut().flatten().zip(other.modes.iter().flatten()).for_each(|(a, b)| a.add(b, weight));
+        kernel::axpy(weight, &other.cells, &mut self.cells);
+        kernel::axpy(weight, &other.squares, &mut self.squares);
+    }
+
+    /// The mean outer product of each wanted mode's fibres, given that `n` samples were summed.
+    pub fn grams(&self, shape: &Shape, n: f64) -> Vec<Matrix> {
+        let gram = |(k, sums): (usize, &Option<FibreSums>)| Some(sums.as_ref()?.gram((n * shape.fibres(k) as f64).recip()));
+        self.modes.iter().enumerate().filter_map(gram).collect()
+    }
+
+    fn add_cells(&mut self, block: &[f64]) {
+        let (cells, squares) = (&mut self.cells[..], &mut self.squares[..]);
+        if cells.is_empty() {
+            return;
+        }
+        // Four samples at a time, so that short samples do not wait on their own last store.
+        let p = cells.len();
+        let (fours, ones) = block.split_at(block.len() / (4 * p) * 4 * p);
+        kernel::vectorised!({
+            for four in fours.chunks_exact(4 * p) {
+                let [a, b, c, d] = [&four[..p], &four[p..][..p], &four[2 * p..][..p], &four[3 * p..][..p]];
+                (0..p).for_each(|i| cells[i] += (a[i] + b[i]) + (c[i] + d[i]));
+            }
+            ones.chunks_exact(p).for_each(|x| cells.iter_mut().zip(x).for_each(|(sum, x)| *sum += x));
+            if !squares.is_empty() {
+                block.chunks_exact(p).for_each(|x| squares.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * x));
+            }
+        });
+    }
+}
+
+impl Pass {
+    /// A pass that multiplies each mode by its lower-triangular matrix, if it has one.
+    pub fn new<'a>(shape: &Shape, roots: impl IntoIterator<Item = Option<&'a Mat<f64>>>) -> Self {
+        let triangles = roots.into_iter().map(|root| root.map(Triangle::new)).pad_using(shape.order(), |_| None);
+        Self { shape: shape.clone(), triangles: triangles.collect() }
+    }
+
+    /// A pass that only sums.
+    pub fn plain(shape: &Shape) -> Self {
+        Self::new(shape, [])
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Whitens centred samples in place and adds them to `sums`.
+    pub fn run(&self, values: &mut [f64], sums: &mut Sums) {
+        let block = kernel::block_samples(&self.shape) * self.shape.cells();
+        let work = self.work(values.len(), sums);
+        fold(values.chunks_mut(block).collect(), work, sums, |block, sums| self.run_block(block, sums));
+    }
+
+    /// Centres and whitens a copy of each block of samples, and adds it to `sums`.
+    pub fn stream(&self, batches: &[Samples], offset: Offset<'_>, sums: &mut Sums) {
+        thread_local!(static BLOCK: Cell<Vec<f64>> = Cell::default());
+        /// The most values that a thread keeps allocated between calls.
+        const KEPT: usize = 1 << 18;
+
+        let (rows, cells) = (kernel::block_samples(&self.shape), self.shape.cells());
+        let work = self.work(batches.iter().map(Samples::len).sum::<usize>() * cells, sums);
+        fold(batches.iter().flat_map(|batch| batch.chunks(rows)).collect(), work, sums, |samples, sums| {
+            let (mut buffer, len) = (BLOCK.take(), samples.len() * cells);
+            if buffer.len() < len + 7 {
+                buffer = vec![0.0; len + 7];
+            }
+            let start = buffer.as_ptr().align_offset(64).min(7);
+            let block = &mut buffer[start..start + len];
+            with_values!(samples, |values| kernel::centre(values, offset, block));
+            self.run_block(block, sums);
+            if len <= KEPT {
+                BLOCK.set(buffer);
+            }
+        });
+    }
+
+    /// Multiplies one mode only.
+    pub fn multiply(&self, block: &mut [f64], mode: usize) {
+        kernel::visit_mode(block, &self.shape, mode, self.triangles[mode].as_ref(), None);
+    }
+
+    fn run_block(&self, block: &mut [f64], sums: &mut Sums) {
+        sums.add_cells(block);
+        let last = self.triangles.iter().rposition(Option::is_some);
+        for (mode, triangle) in self.triangles.iter().enumerate().filter(|(_, triangle)| triangle.is_some()) {
+            // The last mode to be whitened is summed while its fibres are still in the panel.
+            let sums = sums.modes.get_mut(mode).and_then(Option::as_mut).filter(|_| Some(mode) == last);
+            kernel::visit_mode(block, &self.shape, mode, triangle.as_ref(), sums);
+        }
+        for (mode, sums) in sums.modes.iter_mut().enumerate() {
+            if sums.is_some() && Some(mode) != last {
+                kernel::visit_mode(block, &self.shape, mode, None, sums.as_mut());
+            }
+        }
+    }
+
+    fn work(&self, values: usize, sums: &Sums) -> usize {
+        let summed = |k: usize| sums.modes.get(k).is_some_and(Option::is_some);
+        let visits = |k: usize| usize::from(self.triangles[k].is_some()) + usize::from(summed(k));
+        let modes = self.shape.sizes().iter().enumerate();
+        values * modes.map(|(k, &d)| visits(k) * kernel::cost_per_value(d)).fold(16, usize::saturating_add)
+    }
+}
+
+/// Adds blocks to `sums`, on several threads if there are enough of them. Few large blocks are taken in turn,
+/// and the kernels share out each one.
+fn fold<B: Send>(blocks: Vec<B>, work: usize, sums: &mut Sums, add: impl Fn(B, &mut Sums) + Sync) {
+    let threads = rayon::current_num_threads();
+    if !kernel::worth_threads(work) || blocks.len() < 2 || kernel::worth_threads(work / blocks.len() / 4) {
+        return blocks.into_iter().for_each(|block| add(block, sums));
+    }
+    let queue = std::sync::Mutex::new(blocks.into_iter());
+    let next = || queue.lock().ok()?.next();
+    let drain = |_| {
+        let mut part = sums.emptied();
+        std::iter::from_fn(next).for_each(|block| add(block, &mut part));
+        part
+    };
+    let parts: Vec<Sums> = (0..threads).into_par_iter().map(drain).collect();
+    parts.iter().for_each(|part| sums.add(part, 1.0));
+}

@@ -1,0 +1,188 @@
+//! A batch of samples, in the precision it was stored in.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::kernel::{self, Real};
+use crate::{Result, Shape, ensure};
+
+/// How sample values are held. Arithmetic is always `f64`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Width {
+    /// Four bytes a value.
+    F32,
+    /// Eight bytes a value.
+    F64,
+}
+
+impl Width {
+    /// The size of one value.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
+    /// The largest relative error of rounding to this width.
+    pub fn rounding(self) -> f64 {
+        match self {
+            Self::F32 => f64::from(f32::EPSILON) / 2.0,
+            Self::F64 => f64::EPSILON / 2.0,
+        }
+    }
+}
+
+/// Whole row-major samples of one shape, back to back in a shared buffer.
+#[derive(Debug, Clone)]
+pub struct Samples {
+    shape: Shape,
+    width: Width,
+    rounding: f64,
+    bytes: Bytes,
+}
+
+/// Runs `$body` with `$values` bound to the `&[f32]` or `&[f64]` behind `$samples`.
+macro_rules! with_values {
+    ($samples:expr, |$values:ident| $body:expr) => {
+        match $samples.width() {
+            $crate::Width::F32 => {
+                let $values: &[f32] = bytemuck::cast_slice($samples.bytes());
+                $body
+            }
+            $crate::Width::F64 => {
+                let $values: &[f64] = bytemuck::cast_slice($samples.bytes());
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_values;
+
+struct Owned<T>(Vec<T>);
+
+impl<T: Real> AsRef<[u8]> for Owned<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Samples {
+    /// Takes native-endian values. They are copied only if they are not aligned.
+    pub fn from_bytes(shape: Shape, width: Width, bytes: Bytes) -> Result<Self> {
+        let (values, cells) = (bytes.len() / width.bytes(), shape.cells());
+        ensure!(
+            bytes.len().is_multiple_of(cells * width.bytes()),
+            Input,
+            "{values} values are not whole samples of shape {shape}, which has {cells} cells"
+        );
+        let aligned = bytes.as_ptr().align_offset(width.bytes()) == 0;
+        let bytes = if aligned { bytes } else { concatenate([&bytes[..]].into_iter()) };
+        Ok(Self { shape, width, rounding: width.rounding(), bytes })
+    }
+
+    /// Takes `f32` or `f64` values.
+    pub fn new<T: Real>(shape: Shape, values: Vec<T>) -> Result<Self> {
+        Self::from_bytes(shape, T::WIDTH, Bytes::from_owner(Owned(values)))
+    }
+
+    /// States the relative rounding error of the type that the values came from: 0 for integers.
+    pub fn with_rounding(self, rounding: f64) -> Self {
+        Self { rounding, ..self }
+    }
+
+    /// The shape of each sample.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// How the values are held.
+    pub fn width(&self) -> Width {
+        self.width
+    }
+
+    /// The relative rounding error of the stored values.
+    pub fn rounding(&self) -> f64 {
+        self.rounding
+    }
+
+    /// The values, as native-endian bytes.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// The number of samples.
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.sample_bytes()
+    }
+
+    /// Whether there are no samples.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    fn sample_bytes(&self) -> usize {
+        self.shape.cells() * self.width.bytes()
+    }
+
+    /// A range of the samples, sharing their buffer.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let size = self.sample_bytes();
+        self.with_bytes(self.bytes.slice(range.start * size..range.end * size))
+    }
+
+    /// A copy of the chosen samples.
+    pub fn take(&self, rows: &[usize]) -> Self {
+        let size = self.sample_bytes();
+        self.with_bytes(concatenate(rows.iter().map(|row| &self.bytes[row * size..][..size])))
+    }
+
+    /// One copy of some batches, of which there is at least one, all of one shape and width.
+    pub(crate) fn join(batches: &[Self]) -> Self {
+        batches[0].with_bytes(concatenate(batches.iter().map(|samples| &samples.bytes[..])))
+    }
+
+    /// Consecutive slices of at most `rows` samples.
+    pub(crate) fn chunks(&self, rows: usize) -> impl Iterator<Item = Self> {
+        let len = self.len();
+        (0..len).step_by(rows).map(move |start| self.slice(start..len.min(start + rows)))
+    }
+
+    /// The same values, each sample as one long vector.
+    pub(crate) fn flattened(&self) -> Self {
+        Self { shape: self.shape.flattened(), ..self.clone() }
+    }
+
+    /// All values, widened.
+    pub fn to_f64(&self) -> Vec<f64> {
+        with_values!(self, |values| values.iter().map(|value| value.widen()).collect())
+    }
+
+    /// The position and value of the first NaN or infinity.
+    pub fn first_non_finite(&self) -> Option<(usize, f64)> {
+        with_values!(self, |values| {
+            if kernel::all_finite(values) {
+                return None;
+            }
+            values.iter().map(|value| value.widen()).enumerate().find(|(_, value)| !value.is_finite())
+        })
+    }
+
+    fn with_bytes(&self, bytes: Bytes) -> Self {
+        Self { shape: self.shape.clone(), width: self.width, rounding: self.rounding, bytes }
+    }
+}
+
+/// Joins byte strings in a buffer that is aligned for either width.
+fn concatenate<'a>(parts: impl Iterator<Item = &'a [u8]> + Clone) -> Bytes {
+    let len: usize = parts.clone().map(<[u8]>::len).sum();
+    let mut buffer = vec![0f64; len.div_ceil(8)];
+    let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut buffer);
+    for part in parts {
+        let (head, tail) = rest.split_at_mut(part.len());
+        head.copy_from_slice(part);
+        rest = tail;
+    }
+    Bytes::from_owner(Owned(buffer)).slice(..len)
+}

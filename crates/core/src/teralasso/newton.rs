@@ -1,0 +1,97 @@
+//! Newton's method within an orthant, with conjugate gradients on the entries that may move.
+
+use itertools::{Itertools, izip};
+
+use super::hessian::{Hessian, Support};
+use super::problem::least_subgradient;
+use super::{Point, Problem, Search, eigen_cost};
+use crate::Result;
+use crate::linalg::{self, Matrix};
+
+/// The most that one direction may cost, in eigendecompositions.
+const BUDGET: f64 = 8.0;
+
+/// Takes Newton steps from the best point while they work. Returns their cost, in eigendecompositions.
+pub(super) fn descend(search: &mut Search<'_>) -> Result<f64> {
+    let (mut cost, mut setbacks) = (0.0, 0);
+    while !search.done() && setbacks < 3 {
+        let before = search.best.residual;
+        let (direction, spent) = Direction::new(search.problem, &search.best, search.tol);
+        cost += spent;
+        let Some(direction) = direction else { break };
+        search.count_iteration()?;
+        let from = search.best.factors.clone();
+        let mut length = 1.0;
+        while !search.offer(search.problem.evaluate(direction.follow(&from, length))?) {
+            (cost, length, setbacks) = (cost + 1.0, length / 2.0, setbacks + 1);
+            if setbacks == 3 {
+                return Ok(cost);
+            }
+        }
+        cost += 1.0;
+        setbacks += usize::from(search.best.residual > 0.6 * before);
+        if std::env::var("KD").is_ok() { eprintln!("newton {} len {length} res {:.1e} cost {cost:.1} n {:?}", search.iterations, search.best.residual, direction.support.counts()); }
+        if search.best.residual > before.max(1.0) {
+            break;
+        }
+    }
+    Ok(cost)
+}
+
+struct Direction {
+    support: Support,
+    step: Vec<f64>,
+    /// The sign that each coordinate keeps, or 0 if it has no penalty and so no kink at zero.
+    signs: Vec<f64>,
+}
+
+impl Direction {
+    /// Also returns the cost. There is no direction if finding one would exceed the budget.
+    fn new(problem: &Problem, point: &Point, tol: f64) -> (Option<Self>, f64) {
+        let at = |k: usize, i: usize, j: usize| (point.factors[k][(i, j)], point.gradient[k][(i, j)], problem.penalties[k][(i, j)]);
+        let support = Support::new(&problem.sizes, |k, i, j| {
+            let (x, g, rho) = at(k, i, j);
+            x != 0.0 || g.abs() > rho
+        });
+        let (mut side, mut signs, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        for (k, i, j) in support.iter() {
+            let ((x, g, rho), weight) = (at(k, i, j), support.weight(k, i, j));
+            side.push(-weight * least_subgradient(x, g, rho));
+            signs.push(if rho == 0.0 { 0.0 } else if x == 0.0 { -g.signum() } else { x.signum() });
+            scales.push(problem.scales[k][i] * problem.scales[k][j] / weight);
+        }
+
+        // A step gains what its Hessian and its solve are good for, and there is no use in overshooting `tol`.
+        let gain = (0.3 * point.residual).max(0.3 * tol / point.residual).clamp(1e-4, 0.05);
+        let hessian = Hessian::new(&point.eigen, &point.spectrum);
+        let terms = hessian.terms((3.0 * gain).min(0.03));
+        let (mut setup, mut product) = (0.0, 0.0);
+        for (&d, count, terms) in izip!(&problem.sizes, support.counts(), &terms) {
+            let (d, rank) = (d as f64, terms.len() as f64);
+            setup += rank * d.powi(3) / 2.0 / eigen_cost(&problem.sizes);
+            product += (12.0 * rank + 8.0) * (count as f64 + d) * d / eigen_cost(&problem.sizes);
+        }
+        let limit = ((BUDGET - setup) / product) as usize;
+        if limit < 6 {
+            return (None, 0.0);
+        }
+        let hessian = hessian.restrict(&support, &terms);
+        let diagonal = hessian.diagonal();
+        let precondition = |r: &[f64]| r.iter().zip(&diagonal).map(|(r, h)| r / h).collect_vec();
+        let small = |r: &[f64]| r.iter().zip(&scales).all(|(r, scale)| r.abs() * scale <= gain * point.residual);
+        let (step, products) = linalg::conjugate_gradients(side, |x| hessian.apply(x), precondition, small, limit);
+        if std::env::var("KD").is_ok() { eprintln!("   cg {products:?}/{limit} rank {:?}", terms.iter().map(Vec::len).collect_vec()); }
+        let cost = setup + product * products.unwrap_or(limit) as f64;
+        drop(hessian);
+        (products.map(|_| Self { support, step, signs }), cost)
+    }
+
+    /// The factors after a step, with any entry that crossed zero put on it.
+    fn follow(&self, from: &[Matrix], length: f64) -> Vec<Matrix> {
+        let moved = izip!(self.support.iter(), &self.step, &self.signs).map(|((k, i, j), step, sign)| {
+            let x = from[k][(i, j)] + length * step;
+            if x * sign < 0.0 { 0.0 } else { x }
+        });
+        self.support.scatter(&moved.collect_vec())
+    }
+}
