@@ -1,1 +1,20 @@
-//! x
+//! Tensor samples, statistics and models in Arrow and Parquet.
+//!
+//! - [`Layout`] turns a column into samples, however its writer stored them, and [`tensor`] makes columns.
+//! - [`stored`] has the structs that statistics and models are kept in.
+//! - [`pages`] reads Parquet row groups, with dense tensors taken straight from their pages.
+
+mod error;
+mod layout;
+mod numbers;
+pub mod pages;
+mod stack;
+pub mod stored;
+mod tag;
+pub mod tensor;
+
+pub use error::{Error, Result};
+pub use layout::{Hints, Layout, Order, Run, Tensors, parse_npy};
+pub use numbers::{is_number, parse_dtype};
+pub use stack::Stack;
+pub use tag::Tag;

@@ -85,7 +85,7 @@ impl Fit {
     /// Records a model and its residual, or that there is no estimate. Any other error is passed on.
     pub(crate) fn end(mut self, outcome: Result<(Model, f64)>, tol: f64) -> Result<Self> {
         match outcome {
-            Ok((model, residual)) => (self.model, self.residual, self.converged) = (Ok(model), Some(residual), residual <= tol),
+            Ok((model, residual)) => (self.model, self.residual, self.converged) = (Ok(model.with_centring(self.centring.clone())), Some(residual), residual <= tol),
             Err(Error::NoEstimate(problem)) => self.model = Err(problem),
             Err(error) => return Err(error),
         }

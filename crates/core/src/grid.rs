@@ -38,7 +38,7 @@ pub(crate) fn outer<T: Copy>(vectors: &[Vec<T>], unit: T, join: impl Fn(T, T) ->
 }
 
 /// For each cell of `shape`, the sum of its indices times `strides`.
-pub fn positions(shape: &Shape, strides: &[usize]) -> Vec<usize> {
+pub(crate) fn positions(shape: &Shape, strides: &[usize]) -> Vec<usize> {
     let steps: Vec<Vec<_>> =
         shape.sizes().iter().zip(strides).map(|(&d, &stride)| (0..d).map(|i| i * stride).collect()).collect();
     outer(&steps, 0, |a, b| a + b)

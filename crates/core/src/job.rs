@@ -91,6 +91,13 @@ impl Lease {
     }
 }
 
+/// The copy holds no memory until it is resized, as what it stands for is shared with the original.
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        self.job.lease()
+    }
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
         self.resize(0, true);

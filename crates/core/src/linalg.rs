@@ -244,11 +244,6 @@ impl Eigen {
         values.iter().enumerate().for_each(|(j, &value)| axpy(value, u.col_as_slice(j), weighted.col_as_slice_mut(j)));
         symmetric_product(weighted.as_ref(), u.transpose())
     }
-
-    /// f(A).
-    pub fn map(&self, f: impl Fn(f64) -> f64) -> Matrix {
-        self.with_values(&self.values.iter().map(|&value| f(value)).collect_vec())
-    }
 }
 
 pub(crate) fn least(values: &[f64]) -> f64 {

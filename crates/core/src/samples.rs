@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use itertools::Itertools;
 
 use crate::kernel::{self, Real};
-use crate::{Result, Shape, ensure};
+use crate::{Result, Shape, ensure, grid};
 
 /// How sample values are held. Arithmetic is always `f64`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -152,6 +153,26 @@ impl Samples {
     /// The same values, each sample as one long vector.
     pub(crate) fn flattened(&self) -> Self {
         Self { shape: self.shape.flattened(), ..self.clone() }
+    }
+
+    /// The same values in another shape with as many cells.
+    pub fn reshaped(self, shape: Shape) -> Result<Self> {
+        ensure!(shape.cells() == self.shape.cells(), Input, "shape {} cannot be read as {shape}", self.shape);
+        Ok(Self { shape, ..self })
+    }
+
+    /// A copy whose mode k is mode `modes[k]` of these samples. `modes` must name each mode once.
+    pub fn transposed(&self, modes: &[usize]) -> Result<Self> {
+        let permutes = modes.iter().copied().sorted().eq(0..self.shape.order());
+        ensure!(permutes, Input, "{modes:?} is no permutation of the modes of shape {}", self.shape);
+        let shape = Shape::new(modes.iter().map(|&mode| self.shape.sizes()[mode]))?;
+        let positions = grid::positions(&shape, &modes.iter().map(|&mode| self.shape.stride(mode)).collect_vec());
+        let transposed = with_values!(self, |values| {
+            let mut moved = Vec::with_capacity(values.len());
+            values.chunks(positions.len()).for_each(|sample| moved.extend(positions.iter().map(|&at| sample[at])));
+            Self::new(shape, moved)?
+        });
+        Ok(transposed.with_rounding(self.rounding))
     }
 
     /// All values, widened.

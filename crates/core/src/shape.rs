@@ -12,6 +12,9 @@ pub const MAX_ORDER: usize = 32;
 /// The most cells a sample may have, which is what an Arrow fixed-size list can hold.
 pub const MAX_CELLS: usize = i32::MAX as usize;
 
+/// How the message begins when samples that belong together have different shapes.
+pub const SHAPES_DIFFER: &str = "shapes differ";
+
 /// The sizes d_1 × … × d_L of a row-major tensor: at least one mode, and none of them empty.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Shape(Arc<[usize]>);
@@ -87,7 +90,7 @@ impl Shape {
         ensure!(
             self == other,
             Input,
-            "shapes differ: {self} and {other}; select the rows of one shape, or group by it"
+            "{SHAPES_DIFFER}: {self} and {other}; select the rows of one shape, or group by it"
         );
         Ok(())
     }

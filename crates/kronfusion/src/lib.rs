@@ -1,1 +1,34 @@
-//! x
+//! Covariance and dependence graphs of tensor-valued samples, for Apache DataFusion.
+//!
+//! [`register`] adds the SQL functions to a context of your own. [`session`] makes a ready one, in which
+//! `FROM 'path'` reads Parquet with the fast scan, from disk or from an object store.
+//!
+//! ```
+//! use kronfusion::{Fit, Stored};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # std::env::set_current_dir("../..")?;
+//! let ctx = kronfusion::session();
+//! let batches = ctx.sql("SELECT flip_flop(x) FROM 'examples/data/trials.parquet'").await?.collect().await?;
+//! let fit = Fit::from_row(batches[0].column(0), 0)?.expect("the file has samples");
+//! for edge in fit.model()?.edges(Some(0), 3) {
+//!     println!("{} and {}: {:.2}", edge.i, edge.j, edge.partial_correlation);
+//! }
+//! # Ok(()) }
+//! ```
+
+mod input;
+mod plan;
+mod session;
+mod store;
+mod table;
+
+pub use datafusion;
+pub use input::{Candidate, Columns, Input, Selected};
+pub use kronfusion_arrow::stored::Stored;
+pub use kronfusion_arrow::{Hints, Layout, Order};
+pub use kronfusion_core::{Axes, Centring, Edge, Fit, Grams, Kind, Matrix, Method, Model, PathPoint, Shape};
+pub use kronfusion_udfs::{Progress, aggregate_functions, expr_fn, scalar_functions};
+pub use session::{Settings, register, session};
+pub use store::Output;
+pub use table::{ParquetTable, read_parquet};

@@ -13,7 +13,7 @@ const SCATTER_CELLS: usize = 1024;
 ///
 /// It starts by keeping the samples. If their p × p scatter is cheaper, or the [`Job`] grants no more memory,
 /// it goes on with their [`Moments`] and a random subsample.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct SampleAccumulator {
     axes: Axes,
     n: u64,
@@ -52,11 +52,6 @@ impl SampleAccumulator {
     /// The bytes that this accumulator holds and that its job does not know of.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + self.reservoir.uncounted_bytes() + self.moments.as_ref().map_or(0, MomentAccumulator::bytes)
-    }
-
-    /// The shape, names and labels so far.
-    pub fn axes_mut(&mut self) -> &mut Axes {
-        &mut self.axes
     }
 
     /// Counts samples that were skipped.

@@ -26,6 +26,9 @@ use source::Held;
 
 use crate::{Error, Fit, GramAccumulator, Job, Method, Model, Options, Result, Samples, Shape, Whitener, ensure};
 
+const CHANGED: &str = "the samples do not fit in memory, and a second scan of the input gave other rows than the first; \
+                       store the rows in a file first, or raise the memory limit";
+
 /// Where an estimate stands after a scan.
 #[derive(Debug)]
 pub enum Stage {
@@ -145,9 +148,8 @@ impl Scans {
     /// Takes the partial traces of a whole scan.
     pub fn advance(self, scan: GramAccumulator, job: &Job) -> Result<Stage> {
         let Self { mut setting, mut iteration, reservoir, .. } = self;
-        let (n, traces) = scan.triangular_traces()?;
-        let first = setting.fit.n;
-        ensure!(n == first, Input, "the input changed between scans, from {first} samples to {n}; store it in a table first");
+        let traces = scan.triangular_traces()?.filter(|scan| setting.has_same_samples(scan)).map(|scan| scan.grams);
+        let traces = traces.ok_or_else(|| Error::Input(CHANGED.into()))?;
         setting.fit.passes += 1;
         match iteration.absorb(&(0..traces.len()).collect_vec(), traces, job) {
             Ok(false) => Ok(Self::stage(setting, iteration, reservoir)),
@@ -155,9 +157,9 @@ impl Scans {
         }
     }
 
-    /// Ends without a model, for a caller that cannot scan again.
-    pub fn abandon(self, problem: String) -> Fit {
-        Fit { model: Err(problem), ..self.setting.fit }
+    /// The account of the estimate, which has no model yet.
+    pub fn so_far(&self) -> &Fit {
+        &self.setting.fit
     }
 }
 

@@ -30,7 +30,7 @@ impl Moments {
 }
 
 /// Accumulates [`Moments`].
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) enum MomentAccumulator {
     Variances(Variances),
     /// The scatter is the one Gram of the flattened samples.
@@ -38,7 +38,7 @@ pub(super) enum MomentAccumulator {
 }
 
 /// Sums of cells and of their squares, about an origin among the samples.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Variances {
     n: u64,
     origin: Vec<f64>,

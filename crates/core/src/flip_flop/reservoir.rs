@@ -12,7 +12,7 @@ pub(super) const ALLOWANCE: usize = 64 << 10;
 const SMALL: usize = 256 << 10;
 
 /// Holds each sample that it is offered with probability 2^−`halvings`.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Reservoir {
     batches: Vec<Samples>,
     /// How many of the last batches have not been joined yet, and their bytes.

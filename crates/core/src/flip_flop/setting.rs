@@ -12,7 +12,7 @@ use super::rule::{Lasso, Rule, Shrinkage};
 use super::source::Held;
 use super::{SampleState, Stage};
 use crate::linalg::{self, Matrix};
-use crate::{Centring, Error, Fit, Kind, Method, Model, Options, Result, Updates, ensure, grid, model, whitener};
+use crate::{Centring, Error, Fit, Grams, Kind, Method, Model, Options, Result, Updates, ensure, grid, model, whitener};
 
 /// The most updates of one mode in memory, and the most scans, where the user sets no limit.
 const MOST_STEPS: usize = 5000;
@@ -24,6 +24,8 @@ pub(super) struct Setting {
     pub options: Options,
     /// Whether some samples were let go.
     pub summarised: bool,
+    /// The sum of the cell means, and how far rounding could move it.
+    checksum: (f64, f64),
     method: Method,
     rounding: f64,
     centre: Arc<Vec<f64>>,
@@ -60,8 +62,10 @@ impl Setting {
         };
         let centring = options.mean.clone().unwrap_or(Centring::default_for(state.n));
         let centre = Arc::new(centring.fit(&shape, &moments.mean));
-        let scatter = moments.scatter();
+        let (scatter, total) = (moments.scatter(), moments.mean.iter().sum());
         let super::Moments { mean: mut misfit, spread: mut variances } = moments.into_variances();
+        let size = |(mean, variance): (&f64, &f64)| mean.abs() + variance.sqrt();
+        let checksum = (total, if summarised { 1e-10 * misfit.iter().zip(&variances).map(size).sum::<f64>() } else { 0.0 });
         for ((misfit, variance), centre) in misfit.iter_mut().zip(&mut variances).zip(centre.iter().cycle()) {
             *misfit -= centre;
             *variance += *misfit * *misfit;
@@ -80,7 +84,7 @@ impl Setting {
         }
         let kept = Held::new(&shape, state.kept, Arc::clone(&centre));
         let (options, rounding, equilibrated) = (options.clone(), state.rounding, Vec::new());
-        let setting = Self { fit, options, summarised, method, rounding, centre, variances, start, equilibrated, noise: None, shrinkage: None };
+        let setting = Self { fit, options, summarised, checksum, method, rounding, centre, variances, start, equilibrated, noise: None, shrinkage: None };
         Ok((setting, kept, stand_ins.transpose()?))
     }
 
@@ -106,6 +110,11 @@ impl Setting {
         let root = |weights: &Vec<f64>| linalg::from_diagonal(&weights.iter().map(|weight| weight.sqrt()).collect_vec());
         self.equilibrated = weights.iter().map(root).collect();
         Ok(())
+    }
+
+    /// Whether a later scan saw what the first did, as far as their counts and means tell.
+    pub fn has_same_samples(&self, scan: &Grams) -> bool {
+        scan.n == self.fit.n && (scan.mean.iter().sum::<f64>() - self.checksum.0).abs() <= self.checksum.1
     }
 
     /// The schedule for one mode at a time.

@@ -65,11 +65,6 @@ impl GramAccumulator {
         self.axes.shape()
     }
 
-    /// The shape, names and labels so far.
-    pub fn axes_mut(&mut self) -> &mut Axes {
-        &mut self.axes
-    }
-
     /// The mean, if it is one for which cell means need not be kept. Whitening mixes cells, so it needs them.
     fn level(&self) -> Option<Centring> {
         let level = |centring: &Centring| matches!(centring, Centring::Grand | Centring::Zero);
@@ -101,11 +96,6 @@ impl GramAccumulator {
         Ok(())
     }
 
-    /// Counts samples that were skipped.
-    pub fn count_dropped(&mut self, samples: u64) {
-        self.dropped = self.dropped.saturating_add(samples);
-    }
-
     /// Adds stored statistics, or the [`state`](Self::state) of an accumulator like this one.
     pub fn merge(&mut self, part: Grams) -> Result<()> {
         self.axes.unite(&part.axes)?;
@@ -132,7 +122,7 @@ impl GramAccumulator {
             sums.add_moments(&part.grams[mode], offsets, part.n as f64 * shape.fibres(mode) as f64);
         }
         self.n += part.n;
-        self.count_dropped(part.dropped);
+        self.dropped = self.dropped.saturating_add(part.dropped);
         self.follow_mean();
         Ok(())
     }
@@ -195,12 +185,12 @@ impl GramAccumulator {
         in_range(Grams { axes, n, dropped, centring, mean, grams, index_offsets }).map(Some)
     }
 
-    /// The number of samples, and their Grams in the basis that the pass works in.
-    pub(crate) fn triangular_traces(self) -> Result<(u64, Vec<Matrix>)> {
+    /// The cell means as they were, and the centred Grams in the basis that the pass works in.
+    pub(crate) fn triangular_traces(self) -> Result<Option<Grams>> {
         let (pass, centring) = (Arc::clone(&self.pass), self.centring.clone().unwrap_or(Centring::Cell));
-        Ok(self.state()?.map_or((0, Vec::new()), |mut state| {
+        Ok(self.state()?.map(|mut state| {
             state.add_misfit(&pass, &centring, 1.0);
-            (state.n, state.grams)
+            state
         }))
     }
 

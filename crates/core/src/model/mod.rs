@@ -15,7 +15,7 @@ use itertools::Itertools;
 use crate::linalg::{self, Eigen, Matrix};
 use crate::spectrum::Spectrum;
 use crate::whitener::{self, Whitener};
-use crate::{Axes, Error, Result, Shape, ensure, kernel};
+use crate::{Axes, Centring, Error, Result, Shape, ensure, kernel};
 
 /// How a model's factors make up its precision.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,6 +50,7 @@ pub struct Model {
     kind: Kind,
     axes: Axes,
     mean: Vec<f64>,
+    centring: Option<Centring>,
     factors: Vec<Matrix>,
     whitener: OnceLock<Result<Arc<Whitener>>>,
     eigen: OnceLock<Result<Vec<Eigen>>>,
@@ -71,7 +72,7 @@ impl Model {
                 return Err(not_positive_definite(&axes, mode));
             }
         }
-        Ok(Self { kind, axes, mean, factors, whitener: OnceLock::new(), eigen: OnceLock::new(), peak: OnceLock::new() })
+        Ok(Self { kind, axes, mean, centring: None, factors, whitener: OnceLock::new(), eigen: OnceLock::new(), peak: OnceLock::new() })
     }
 
     /// A zero-mean model from symmetric positive definite factors, normalised as [`Kind`] says.
@@ -121,6 +122,16 @@ impl Model {
     /// One value, or one per cell.
     pub fn mean(&self) -> &[f64] {
         &self.mean
+    }
+
+    /// Records the structure of mean that the model was fitted with.
+    pub fn with_centring(self, centring: Option<Centring>) -> Self {
+        Self { centring, ..self }
+    }
+
+    /// The structure of mean that the model was fitted with.
+    pub fn centring(&self) -> Option<&Centring> {
+        self.centring.as_ref()
     }
 
     /// The precision factor of each mode.

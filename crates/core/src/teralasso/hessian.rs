@@ -8,16 +8,20 @@ use faer::Mat;
 use itertools::{Itertools, izip};
 
 use super::smooth::split;
+use crate::{Job, Lease};
 use crate::kernel::{axpy, dot, vectorised};
 use crate::linalg::{self, Eigen, Matrix, per_mode};
 use crate::spectrum::Spectrum;
+
+/// The largest support whose Hessian is factorised, which takes 512 MB.
+pub(super) const MOST_DENSE: usize = 8000;
 
 /// The entries (i, j), i ≥ j, of each mode that may move, column by column.
 ///
 /// They are the coordinates of a step, each standing for both of its mirror entries.
 #[derive(Debug, Clone)]
 pub(super) struct Support {
-    sizes: Vec<usize>,
+    pub sizes: Vec<usize>,
     pub entries: Vec<Vec<(usize, usize)>>,
 }
 
@@ -31,6 +35,12 @@ impl Support {
 
     pub fn counts(&self) -> Vec<usize> {
         self.entries.iter().map(Vec::len).collect()
+    }
+
+    /// The memory for a dense Hessian on the support, unless that is too large or the job refuses.
+    pub fn lease(&self, job: &Job) -> Option<Lease> {
+        let entries: usize = self.counts().iter().sum();
+        (entries <= MOST_DENSE).then(|| job.try_lease(entries * entries * size_of::<f64>()))?
     }
 
     /// (mode, i, j) of each coordinate.
@@ -104,8 +114,25 @@ impl<'a> Hessian<'a> {
         Restricted { hessian: self, support, modes: per_mode(&self.sizes, of_mode) }
     }
 
+    /// Solves (H + σ) u = `side` on a support by Cholesky, refining with the exact Hessian until the error is `small`.
+    pub fn solve(&self, support: &Support, sigma: &[f64], side: Vec<f64>, small: impl Fn(&[f64]) -> bool) -> Option<Vec<f64>> {
+        let factorise = |ridge: f64| {
+            let mut matrix = self.assemble(support, sigma);
+            (0..matrix.nrows()).for_each(|e| matrix[(e, e)] *= 1.0 + ridge);
+            linalg::cholesky(matrix)
+        };
+        let root = [1e-14, 1e-10].into_iter().find_map(factorise)?;
+        let precondition = |residual: &[f64]| {
+            let mut x = residual.to_vec();
+            linalg::solve_cholesky(&root, &mut x);
+            x
+        };
+        let apply = |u: &[f64]| support.gather(&self.apply(&support.scatter(u), sigma));
+        Some(linalg::conjugate_gradients(side, apply, precondition, small, 5).0)
+    }
+
     /// The lower triangle of the Hessian on a support, plus σ_k times the identity, as a dense matrix.
-    pub fn assemble(&self, support: &Support, sigma: &[f64]) -> Matrix {
+    fn assemble(&self, support: &Support, sigma: &[f64]) -> Matrix {
         let (counts, terms) = (support.counts(), self.terms(1e-13));
         let starts = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect_vec();
         let total = counts.iter().sum();

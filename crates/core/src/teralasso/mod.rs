@@ -19,6 +19,7 @@ mod proximal;
 mod smooth;
 
 use admm::Admm;
+use newton::Solver;
 use itertools::Itertools;
 pub(crate) use problem::{Point, Problem};
 
@@ -75,7 +76,7 @@ impl Search<'_> {
 
     fn run(&mut self) -> Result<()> {
         let start = self.best.factors.clone();
-        let mut newton_cost = newton::descend(self)?;
+        let mut newton_cost = newton::descend(self, Solver::Iterative(5.0))?;
         if self.done() {
             return Ok(());
         }
@@ -95,7 +96,8 @@ impl Search<'_> {
             since_newton += steps as f64;
             since_proximal += steps as f64;
             if !self.done() && self.best.residual < 0.3 && since_newton >= newton_cost {
-                (newton_cost, since_newton) = (2.0 * newton::descend(self)?, 0.0);
+                let budget = Solver::Iterative(6.0 + self.iterations as f64 / 4.0);
+                (newton_cost, since_newton) = (newton::descend(self, budget)?, 0.0);
             }
             if !self.done() && since_proximal >= patience * proximal::cost(&admm.sparse()) {
                 proximal::finish(self, &admm)?;

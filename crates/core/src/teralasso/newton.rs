@@ -4,19 +4,24 @@ use itertools::{Itertools, izip};
 
 use super::hessian::{Hessian, Support};
 use super::problem::least_subgradient;
-use super::{Point, Problem, Search, eigen_cost};
+use super::{Search, eigen_cost};
 use crate::Result;
 use crate::linalg::{self, Matrix};
 
-/// The most that one direction may cost, in eigendecompositions.
-const BUDGET: f64 = 8.0;
+/// How the Newton equations are solved.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Solver {
+    /// By conjugate gradients, at the cost of at most this many eigendecompositions.
+    Iterative(f64),
+    Cholesky,
+}
 
 /// Takes Newton steps from the best point while they work. Returns their cost, in eigendecompositions.
-pub(super) fn descend(search: &mut Search<'_>) -> Result<f64> {
+pub(super) fn descend(search: &mut Search<'_>, solver: Solver) -> Result<f64> {
     let (mut cost, mut setbacks) = (0.0, 0);
     while !search.done() && setbacks < 3 {
         let before = search.best.residual;
-        let (direction, spent) = Direction::new(search.problem, &search.best, search.tol);
+        let (direction, spent) = Direction::new(search, solver);
         cost += spent;
         let Some(direction) = direction else { break };
         search.count_iteration()?;
@@ -47,7 +52,8 @@ struct Direction {
 
 impl Direction {
     /// Also returns the cost. There is no direction if finding one would exceed the budget.
-    fn new(problem: &Problem, point: &Point, tol: f64) -> (Option<Self>, f64) {
+    fn new(search: &Search<'_>, solver: Solver) -> (Option<Self>, f64) {
+        let Search { problem, best: point, tol, .. } = search;
         let at = |k: usize, i: usize, j: usize| (point.factors[k][(i, j)], point.gradient[k][(i, j)], problem.penalties[k][(i, j)]);
         let support = Support::new(&problem.sizes, |k, i, j| {
             let (x, g, rho) = at(k, i, j);
@@ -64,26 +70,16 @@ impl Direction {
         // A step gains what its Hessian and its solve are good for, and there is no use in overshooting `tol`.
         let gain = (0.3 * point.residual).max(0.3 * tol / point.residual).clamp(1e-4, 0.05);
         let hessian = Hessian::new(&point.eigen, &point.spectrum);
-        let terms = hessian.terms((3.0 * gain).min(0.03));
-        let (mut setup, mut product) = (0.0, 0.0);
-        for (&d, count, terms) in izip!(&problem.sizes, support.counts(), &terms) {
-            let (d, rank) = (d as f64, terms.len() as f64);
-            setup += rank * d.powi(3) / 2.0 / eigen_cost(&problem.sizes);
-            product += (12.0 * rank + 8.0) * (count as f64 + d) * d / eigen_cost(&problem.sizes);
-        }
-        let limit = ((BUDGET - setup) / product) as usize;
-        if limit < 6 {
-            return (None, 0.0);
-        }
-        let hessian = hessian.restrict(&support, &terms);
-        let diagonal = hessian.diagonal();
-        let precondition = |r: &[f64]| r.iter().zip(&diagonal).map(|(r, h)| r / h).collect_vec();
-        let small = |r: &[f64]| r.iter().zip(&scales).all(|(r, scale)| r.abs() * scale <= gain * point.residual);
-        let (step, products) = linalg::conjugate_gradients(side, |x| hessian.apply(x), precondition, small, limit);
-        if std::env::var("KD").is_ok() { eprintln!("   cg {products:?}/{limit} rank {:?}", terms.iter().map(Vec::len).collect_vec()); }
-        let cost = setup + product * products.unwrap_or(limit) as f64;
-        drop(hessian);
-        (products.map(|_| Self { support, step, signs }), cost)
+        let error = |r: &[f64]| linalg::greatest(r.iter().zip(&scales).map(|(r, scale)| r.abs() * scale)) / point.residual;
+        let (step, cost) = match solver {
+            Solver::Iterative(budget) => iterate(&hessian, &support, side, error, gain, budget),
+            Solver::Cholesky => {
+                // Shifts between the modes have no curvature.
+                let ridge = vec![1e-12; problem.sizes.len()];
+                (support.lease(search.job).and_then(|_lease| hessian.solve(&support, &ridge, side, |r| error(r) <= 1e-4)), 0.0)
+            }
+        };
+        (step.map(|step| Self { support, step, signs }), cost)
     }
 
     /// The factors after a step, with any entry that crossed zero put on it.
@@ -94,4 +90,31 @@ impl Direction {
         });
         self.support.scatter(&moved.collect_vec())
     }
+}
+
+/// Runs conjugate gradients until the `error` is down to `gain`. Also returns the cost.
+fn iterate(hessian: &Hessian<'_>, support: &Support, side: Vec<f64>, error: impl Fn(&[f64]) -> f64, gain: f64, budget: f64) -> (Option<Vec<f64>>, f64) {
+    let terms = hessian.terms((3.0 * gain).min(0.03));
+    let (mut setup, mut product) = (0.0, 0.0);
+    for (&d, count, terms) in izip!(&support.sizes, support.counts(), &terms) {
+        let (d, rank) = (d as f64, terms.len() as f64);
+        setup += rank * d.powi(3) / 2.0 / eigen_cost(&support.sizes);
+        product += (12.0 * rank + 8.0) * (count as f64 + d) * d / eigen_cost(&support.sizes);
+    }
+    let limit = ((budget - setup) / product) as usize;
+    if limit < 6 {
+        return (None, 0.0);
+    }
+    let hessian = hessian.restrict(support, &terms);
+    let diagonal = hessian.diagonal();
+    let precondition = |r: &[f64]| r.iter().zip(&diagonal).map(|(r, h)| r / h).collect_vec();
+    let left = std::cell::Cell::new(1.0);
+    let small = |r: &[f64]| {
+        left.set(error(r));
+        left.get() <= gain
+    };
+    let (step, products) = linalg::conjugate_gradients(side, |x| hessian.apply(x), precondition, small, limit);
+    if std::env::var("KD").is_ok() { eprintln!("   cg {products:?}/{limit} left {:.1e} rank {:?}", left.get(), terms.iter().map(Vec::len).collect_vec()); }
+    // A step that falls short of the gain is still worth more than the eigendecomposition that tries it.
+    ((left.get() <= 0.3).then_some(step), setup + product * products.unwrap_or(limit) as f64)
 }

@@ -9,7 +9,8 @@
 use itertools::{Itertools, izip};
 
 use super::admm::Admm;
-use super::hessian::{Hessian, Support};
+use super::hessian::{Hessian, MOST_DENSE, Support};
+use super::newton::{self, Solver};
 use super::problem::soft_threshold;
 use super::smooth::Prox;
 use super::{Problem, Search, eigen_cost};
@@ -17,8 +18,6 @@ use crate::Result;
 use crate::kernel::dot;
 use crate::linalg::{self, Matrix};
 
-/// The largest support to factorise, which takes 512 MB.
-const MOST_ENTRIES: usize = 8000;
 const MOST_STEPS: usize = 80;
 fn envf(k: &str, d: f64) -> f64 { std::env::var(k).ok().and_then(|v| v.parse().ok()).unwrap_or(d) }
 
@@ -26,7 +25,7 @@ fn envf(k: &str, d: f64) -> f64 { std::env::var(k).ok().and_then(|v| v.parse().o
 pub(super) fn cost(factors: &[Matrix]) -> f64 {
     let entries: usize = factors.iter().map(|factor| factor.nrows() + linalg::edge_count(factor)).sum();
     let (n, sizes) = (entries as f64, factors.iter().map(Matrix::nrows).collect_vec());
-    if entries > MOST_ENTRIES { f64::INFINITY } else { envf("PC", 5.0) * (8.0 + n * n * (n / 6.0 + 200.0) / eigen_cost(&sizes)) }
+    if entries > MOST_DENSE { f64::INFINITY } else { envf("PC", 5.0) * (8.0 + n * n * (n / 6.0 + 200.0) / eigen_cost(&sizes)) }
 }
 
 /// Goes on from where ADMM is, until the search is done or this has had its share of steps.
@@ -34,11 +33,11 @@ pub(super) fn finish(search: &mut Search<'_>, admm: &Admm<'_>) -> Result<()> {
     let sigma = admm.sigma.iter().map(|sigma| envf("C0", 0.02) * sigma).collect_vec();
     let mut subproblem = Subproblem { problem: search.problem, centre: admm.sparse(), sigma };
     let mut dual = subproblem.at(admm.multipliers(), admm.eigenvalues.clone())?;
+    let mut polished = false;
     for _ in 0..MOST_STEPS {
         let support = Support::new(&search.problem.sizes, |k, i, j| dual.sparse[k][(i, j)] != 0.0);
         let entries: usize = support.counts().iter().sum();
-        let lease = search.job.try_lease(entries * entries * size_of::<f64>()).filter(|_| entries <= MOST_ENTRIES);
-        let Some((step, length)) = lease.and_then(|_lease| subproblem.newton_step(&dual, &support)) else { break };
+        let Some((step, length)) = support.lease(search.job).and_then(|_lease| subproblem.newton_step(&dual, &support)) else { break };
         let length0 = length;
         let length;
         (dual, length) = subproblem.search_line(&dual, &step, length0)?;
@@ -46,7 +45,14 @@ pub(super) fn finish(search: &mut Search<'_>, admm: &Admm<'_>) -> Result<()> {
         let point = search.problem.evaluate(dual.sparse.clone())?;
         let moved = combine(&dual.sparse, &subproblem.centre, |_| -1.0);
         if std::env::var("KD").is_ok() { eprintln!("prox {} n {entries} a {length0:.2} {length:.2} gap {:.1e} mv {:.1e} res {:.1e} f {:.9} sig {:.1e}", search.iterations, inner(&dual.gap, &dual.gap).sqrt(), inner(&moved, &moved).sqrt(), point.residual, point.objective, subproblem.sigma[0]); }
+        let stalled = point.residual > 0.1 * search.best.residual && (point.objective - search.best.objective).abs() < 1e-7;
         search.offer(point);
+        // X is only known to rounding over σ, which an ill-conditioned Hessian magnifies. Primal steps do better.
+        if stalled && !std::mem::replace(&mut polished, true) {
+            newton::descend(search, Solver::Cholesky)?;
+        } else if !stalled {
+            polished = false;
+        }
         if search.done() {
             break;
         }
@@ -101,19 +107,6 @@ impl Subproblem<'_> {
     fn newton_step(&self, dual: &Dual, support: &Support) -> Option<(Vec<Matrix>, f64)> {
         let hessian = Hessian::new(&dual.smooth.eigen, &dual.smooth.spectrum);
         let both = (0..self.sigma.len()).map(|k| self.sigma[k] + self.tau(k)).collect_vec();
-        let factorise = |ridge: f64| {
-            let mut matrix = hessian.assemble(support, &both);
-            (0..matrix.nrows()).for_each(|e| matrix[(e, e)] *= 1.0 + ridge);
-            linalg::cholesky(matrix)
-        };
-        let root = [1e-14, 1e-10].into_iter().find_map(factorise)?;
-        let precondition = |r: &[f64]| {
-            let mut x = r.to_vec();
-            linalg::solve_cholesky(&root, &mut x);
-            x
-        };
-        // The step is a small difference of large terms, so the exact Hessian refines the solution.
-        let apply = |u: &[f64]| support.gather(&hessian.apply(&support.scatter(u), &both));
         let taus = support.iter().map(|(k, i, j)| self.tau(k) * support.weight(k, i, j).sqrt()).collect_vec();
         let enough = 1e-6 * inner(&dual.gap, &dual.gap);
         let small = |r: &[f64]| {
@@ -121,8 +114,7 @@ impl Subproblem<'_> {
             dot(&errors, &errors) <= enough
         };
         let side = support.gather(&hessian.apply(&dual.gap, &self.sigma));
-        let (u, cg) = linalg::conjugate_gradients(side, apply, precondition, small, 5);
-        if std::env::var("KD").is_ok() { eprint!("cg {cg:?} "); }
+        let u = hessian.solve(support, &both, side, small)?;
         let retreat = combine(&dual.gap, &support.scatter(&u), |_| -1.0);
         let step = hessian.apply(&retreat, &self.sigma);
 

@@ -1,0 +1,78 @@
+//! The `model` struct.
+
+use itertools::Itertools;
+use kronfusion_core::{Fit, Model, PathPoint, ensure, flatten};
+
+use super::{Members, Record, Stored};
+use crate::Result;
+
+impl Stored for Fit {
+    const NAME: &str = "a model";
+    const MARKS: &[&str] = &["kind", "shape", "precision"];
+
+    fn write(members: Members<'_, Self>) -> Members<'_, Self> {
+        members
+            .axes(|fit| &fit.axes)
+            .add("kind", |fit| Some(fit.kind.to_string()))
+            .add("method", |fit| Some(fit.method.clone()))
+            .add("n", |fit| Some(fit.n as i64))
+            .add("dropped", |fit| Some(fit.dropped as i64))
+            .add("centring", |fit| fit.centring.as_ref().map(ToString::to_string))
+            .add("mean", |fit| Some(fit.model.as_ref().ok()?.mean().to_vec()))
+            .add("precision", |fit| Some(fit.model.as_ref().ok()?.factors().iter().map(flatten).collect_vec()))
+            .add("rho", |fit| fit.rho.clone())
+            .add("shrinkage", |fit| fit.shrinkage)
+            .add("converged", |fit| Some(fit.converged))
+            .add("residual", |fit| fit.residual)
+            .add("iterations", |fit| Some(fit.iterations as i64))
+            .add("passes", |fit| Some(fit.passes as i64))
+            .add("problem", |fit| fit.model.as_ref().err().cloned())
+            .add("notes", |fit| Some(fit.notes.clone()))
+            .add_list("path", |fit| &fit.path, PathPoint::write)
+    }
+
+    fn read(record: &Record<'_>) -> Result<Self> {
+        let (axes, kind) = (record.axes()?, record.required::<String>("kind")?.parse()?);
+        let centring = record.optional::<String>("centring")?.map(|text| text.parse()).transpose()?;
+        let model = match record.optional("problem")? {
+            Some(problem) => Err(problem),
+            None => Ok(Model::new(kind, axes.clone(), record.required("mean")?, record.matrices("precision")?)?.with_centring(centring.clone())),
+        };
+        let rho: Option<Vec<f64>> = record.optional("rho")?;
+        ensure!(rho.iter().all(|rho| rho.len() == axes.shape().order()), Input, "rho does not fit shape {}", axes.shape());
+        Ok(Self {
+            method: record.optional("method")?.unwrap_or_default(),
+            n: record.count("n")?,
+            dropped: record.count("dropped")?,
+            centring,
+            shrinkage: record.optional("shrinkage")?,
+            converged: record.optional("converged")?.unwrap_or(false),
+            residual: record.optional("residual")?,
+            iterations: record.count("iterations")?,
+            passes: record.count("passes")?,
+            path: record.records("path").iter().map(PathPoint::read).try_collect()?,
+            notes: record.optional("notes")?.unwrap_or_default(),
+            kind,
+            axes,
+            rho,
+            model,
+        })
+    }
+}
+
+impl Stored for PathPoint {
+    const NAME: &str = "a point of a path";
+    const MARKS: &[&str] = &["rho", "edges", "score"];
+
+    fn write(members: Members<'_, Self>) -> Members<'_, Self> {
+        members
+            .add("rho", |point| Some(point.rho.clone()))
+            .add("edges", |point| Some(point.edges.iter().map(|&edges| edges as i64).collect_vec()))
+            .add("score", |point| Some(point.score))
+    }
+
+    fn read(record: &Record<'_>) -> Result<Self> {
+        let edges = record.required::<Vec<i64>>("edges")?.into_iter().map(|edges| edges.max(0) as usize).collect();
+        Ok(Self { rho: record.required("rho")?, edges, score: record.required("score")? })
+    }
+}

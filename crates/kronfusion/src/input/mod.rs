@@ -1,0 +1,128 @@
+//! From a description of how samples are stored to a frame and an expression for them.
+//!
+//! The result uses the same functions that SQL would, so every interface reads a layout the same way.
+
+mod choice;
+mod long;
+
+use std::sync::Arc;
+
+pub use choice::Candidate;
+use datafusion::arrow::datatypes::Field;
+use datafusion::catalog::TableProvider;
+use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::error::Result;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::prelude::{DataFrame, SessionContext, ident};
+use glob::Pattern;
+use itertools::Itertools;
+use kronfusion_arrow::stored::Stored;
+use kronfusion_arrow::{Hints, Layout, Order};
+use kronfusion_core::Grams;
+use kronfusion_udfs::{expr_fn, to_datafusion};
+use serde_json::json;
+
+use crate::ParquetTable;
+
+/// Which columns hold the samples.
+#[derive(Debug, Clone, Default)]
+pub enum Columns {
+    /// The one column that could.
+    #[default]
+    Any,
+    /// This column, or this member of a struct, as in `record.x`.
+    Named(String),
+    /// The columns that match a glob, in the order of the file: a cell each, or stacked as the first mode.
+    Wide(String),
+    /// A row for each cell.
+    Long {
+        /// The columns that tell one sample from another.
+        sample: Vec<String>,
+        /// The column of each mode's index. Its values, ascending, become the labels.
+        modes: Vec<String>,
+        /// The column of the cell's value.
+        value: String,
+    },
+}
+
+/// How a table holds its samples, and which of them are wanted.
+#[derive(Debug, Clone, Default)]
+pub struct Input {
+    /// Where the samples are.
+    pub columns: Columns,
+    /// What the file does not say about them.
+    pub hints: Hints,
+    /// A condition on the rows, in SQL.
+    pub filter: Option<String>,
+    /// Columns to keep beside the samples of a long table, and never to take for samples.
+    pub keys: Vec<String>,
+    /// Whether a NaN or a null cell of a long table is left for the estimator to drop.
+    pub allow_missing: bool,
+}
+
+/// The rows that an [`Input`] describes.
+#[derive(Debug, Clone)]
+pub struct Selected {
+    /// One row for each sample, or for each stored statistic.
+    pub frame: DataFrame,
+    /// The sample or the statistic in a row.
+    pub samples: Expr,
+    /// The input's keys.
+    pub keys: Vec<Expr>,
+    /// The columns of the frame that the samples are made from.
+    pub sources: Vec<String>,
+}
+
+impl Input {
+    /// Finds the samples in a table. For a long table this reads its index columns.
+    pub async fn select(&self, ctx: &SessionContext, table: &ParquetTable) -> Result<Selected> {
+        let (schema, mut frame) = (table.schema(), ctx.read_table(Arc::new(table.clone()))?);
+        if let Some(filter) = &self.filter {
+            frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
+        }
+        let key_names: Vec<_> = self.keys.iter().map(|key| choice::column(table, key)).try_collect()?;
+        let keys = key_names.iter().map(ident).collect();
+        let (values, sources) = match &self.columns {
+            Columns::Long { sample, modes, value } => {
+                return long::select(frame, table, self, [sample, modes, std::slice::from_ref(value)], key_names).await;
+            }
+            Columns::Any => choice::only_candidate(table, self)?.into_parts(),
+            Columns::Named(name) => choice::named(table, name)?.into_parts(),
+            Columns::Wide(glob) => {
+                let patterns: Vec<_> = glob.split(',').map(Pattern::new).try_collect().map_err(|error| plan_datafusion_err!("--columns: {error}"))?;
+                let names = schema.fields().iter().map(|field| field.name()).filter(|name| !key_names.contains(name));
+                let names = names.filter(|name| patterns.iter().any(|pattern| pattern.matches(name) || pattern.as_str() == *name)).cloned().collect_vec();
+                if names.is_empty() {
+                    return plan_err!("no column of {table} matches '{glob}'; {}", choice::list_columns(table));
+                }
+                (expr_fn::tensor_stack(names.iter().map(ident).collect()), names)
+            }
+        };
+        let field = values.to_field(frame.schema())?.1;
+        let samples = self.shaped(values, &field, &sources).map_err(|error| plan_datafusion_err!("{table}, {}", error.find_root().message()))?;
+        Ok(Selected { frame, samples, keys, sources })
+    }
+
+    /// The values with their hints applied.
+    fn shaped(&self, values: Expr, field: &Field, sources: &[String]) -> Result<Expr> {
+        if Grams::is(field.data_type()) {
+            return Ok(values);
+        }
+        let layout = Layout::new(field, self.hints.clone()).and_then(Layout::require_shape);
+        let axes = layout.and_then(|layout| layout.axes()).map_err(|error| to_datafusion(error.in_column(field.name())))?;
+        if let Some(shape) = &self.hints.shape {
+            let (order, dtype) = (if self.hints.order == Order::F { "F" } else { "C" }, self.hints.dtype.as_ref().map(ToString::to_string));
+            return Ok(expr_fn::tensor(values, shape.sizes(), json!({ "order": order, "dtype": dtype })));
+        }
+        match axes {
+            _ if self.hints.order == Order::F => plan_err!("--order F needs --shape"),
+            // The names of stacked columns label the first mode.
+            Some(axes) if matches!(self.columns, Columns::Wide(_)) => {
+                let numbers = axes.shape().sizes()[1..].iter().map(|&d| (1..=d).map(|index| index.to_string()).collect());
+                let labels = [sources.to_vec()].into_iter().chain(numbers).collect_vec();
+                Ok(expr_fn::tensor(values, axes.shape().sizes(), json!({ "labels": labels })))
+            }
+            _ => Ok(values),
+        }
+    }
+}

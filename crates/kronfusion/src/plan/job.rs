@@ -1,0 +1,117 @@
+//! The root of a plan with tensors in it.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchStreamAdapter};
+use futures::{StreamExt, stream};
+use kronfusion_udfs::execution::{Run, RunSlot};
+
+use super::wrapper::Behaviour;
+
+/// Starts a [`Run`] for each execution, cancels it when the query is dropped, and keeps batches small.
+#[derive(Debug)]
+pub(super) struct Job {
+    slot: RunSlot,
+    batch_rows: Option<usize>,
+    current: Arc<Mutex<Execution>>,
+}
+
+#[derive(Debug, Default)]
+struct Execution {
+    run: Option<Arc<Run>>,
+    partitions: HashSet<usize>,
+    streams: usize,
+}
+
+impl Job {
+    pub fn new(slot: RunSlot, batch_rows: Option<usize>) -> Self {
+        Self { slot, batch_rows, current: Arc::default() }
+    }
+}
+
+fn lock(execution: &Mutex<Execution>) -> MutexGuard<'_, Execution> {
+    execution.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Held by the stream of one partition.
+struct Guard {
+    execution: Arc<Mutex<Execution>>,
+    finished: bool,
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let mut execution = lock(&self.execution);
+        execution.streams -= 1;
+        if execution.streams == 0 && !self.finished {
+            std::mem::take(&mut *execution).run.iter().for_each(|run| run.cancel());
+        }
+    }
+}
+
+impl Behaviour for Job {
+    const NAME: &str = "TensorJobExec";
+
+    fn describe(&self) -> String {
+        self.batch_rows.map_or_else(|| "batch_size=default".into(), |rows| format!("batch_size={rows}"))
+    }
+
+    fn fresh(&self) -> Self {
+        Self::new(self.slot.clone(), self.batch_rows)
+    }
+
+    fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, mut context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let mut execution = lock(&self.current);
+        if execution.partitions.is_empty() || execution.partitions.contains(&partition) {
+            execution.partitions.clear();
+            self.slot.set(execution.run.insert(Arc::new(Run::new(&context))));
+        }
+        execution.partitions.insert(partition);
+        execution.streams += 1;
+        drop(execution);
+        let guard = Guard { execution: Arc::clone(&self.current), finished: false };
+
+        if let Some(rows) = self.batch_rows {
+            context = Arc::new(TaskContext::new(
+                context.task_id(),
+                context.session_id(),
+                context.session_config().clone().with_batch_size(rows),
+                context.scalar_functions().clone(),
+                context.higher_order_functions().clone(),
+                context.aggregate_functions().clone(),
+                context.window_functions().clone(),
+                context.runtime_env(),
+            ));
+        }
+        // A solver blocks the task that polls it. On a task of its own, it leaves the caller free to drop the query.
+        let (mut batches, input) = (input.execute(partition, context)?, Arc::clone(input));
+        let mut builder = RecordBatchReceiverStream::builder(input.schema(), 1);
+        let (sender, schema) = (builder.tx(), input.schema());
+        builder.spawn(async move {
+            while let Some(batch) = batches.next().await {
+                if sender.send(Ok(batch.map_err(|error| with_files(error, &input))?)).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        });
+        let guarded = stream::unfold((builder.build(), guard), |(mut batches, mut guard)| async move {
+            let batch = batches.next().await;
+            guard.finished = batch.is_none();
+            Some((batch?, (batches, guard)))
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, guarded)))
+    }
+}
+
+/// Different shapes may first meet when partitions are merged, far from their files. The scans know those.
+fn with_files(error: DataFusionError, plan: &Arc<dyn ExecutionPlan>) -> DataFusionError {
+    let files: Vec<_> = super::scans(plan).iter().flat_map(|scan| scan.differing_shapes()).collect();
+    let message = error.find_root().message().into_owned();
+    if files.is_empty() || !message.contains(kronfusion_core::SHAPES_DIFFER) { error } else { exec_datafusion_err!("{message} ({})", files.join(", ")) }
+}

@@ -1,0 +1,94 @@
+//! The physical planning rule, and the nodes that it adds.
+//!
+//! A session has one query planner, which may be the user's, so this works on the finished plan instead.
+
+mod job;
+mod locate;
+mod rescan;
+mod wrapper;
+
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::physical_expr::ScalarFunctionExpr;
+use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateOutputMode};
+use datafusion::physical_plan::filter::FilterExec;
+use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
+use wrapper::Wrapper;
+
+use crate::table::TensorScanExec;
+
+/// Connects the tensor functions of a plan to its memory pool, and lets them scan again and name what is at fault.
+#[derive(Debug)]
+pub(crate) struct TensorPlans;
+
+impl PhysicalOptimizerRule for TensorPlans {
+    fn name(&self) -> &str {
+        "kronfusion_tensor_plans"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        // Operators gather rows into batches of this many, which for tensors could be gigabytes.
+        let configured = config.execution.batch_size.get();
+        let batch_rows = scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
+        let (slot, mut bound) = (RunSlot::default(), false);
+        let rewrite = |node: Arc<dyn ExecutionPlan>| {
+            if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
+                return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
+            }
+            let Some(aggregate) = node.downcast_ref::<AggregateExec>().filter(|node| node.aggr_expr().iter().any(|call| is_ours(call))) else {
+                return Ok(if calls_tensor_function(&node)? { Transformed::yes(locate::wrap(node)) } else { Transformed::no(node) });
+            };
+            bound = true;
+            let calls = aggregate.aggr_expr().iter().map(|call| bind(call, aggregate, &slot)).collect::<Result<Vec<_>>>()?;
+            let mut node = locate::wrap(Arc::new(aggregate.with_new_aggr_exprs(calls)));
+            if aggregate.mode().output_mode() == AggregateOutputMode::Final {
+                node = rescan::wrap(locate::name_groups(node, aggregate, &slot), aggregate, &slot);
+            }
+            Ok(Transformed::yes(node))
+        };
+        let plan = plan.transform_up(rewrite).data()?;
+        Ok(if bound || batch_rows.is_some() { Wrapper::around(plan, job::Job::new(slot, batch_rows)) } else { plan })
+    }
+}
+
+fn is_ours(call: &AggregateFunctionExpr) -> bool {
+    call.fun().inner().is::<Estimator>() || call.fun().inner().is::<TensorAgg>()
+}
+
+/// The same call, using the run in `slot`.
+fn bind(call: &Arc<AggregateFunctionExpr>, aggregate: &AggregateExec, slot: &RunSlot) -> Result<Arc<AggregateFunctionExpr>> {
+    let function = call.fun().inner();
+    let estimator = function.downcast_ref::<Estimator>().map(|function| function.bind(slot));
+    let Some(bound) = estimator.or_else(|| Some(function.downcast_ref::<TensorAgg>()?.bind(slot))) else { return Ok(Arc::clone(call)) };
+    let builder = AggregateExprBuilder::new(Arc::new(bound), call.expressions()).schema(aggregate.input_schema()).alias(call.name());
+    let builder = builder.order_by(call.order_bys().to_vec()).with_distinct(call.is_distinct());
+    Ok(Arc::new(builder.human_display(call.human_display().unwrap_or(call.name())).build()?))
+}
+
+fn calls_tensor_function(node: &Arc<dyn ExecutionPlan>) -> Result<bool> {
+    let found = node.apply_expressions(&mut |expr| {
+        let ours = expr.exists(|expr| Ok(expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_tensor_function(call.fun()))))?;
+        Ok(if ours { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    })?;
+    Ok(found == TreeNodeRecursion::Stop)
+}
+
+/// Our scans in a plan.
+fn scans(plan: &Arc<dyn ExecutionPlan>) -> Vec<&TensorScanExec> {
+    plan.downcast_ref().into_iter().chain(plan.children().into_iter().flat_map(scans)).collect()
+}
+
+/// The first node from this one down, along single inputs, that `pick` takes.
+fn first_below<'a, T>(plan: &'a Arc<dyn ExecutionPlan>, pick: impl Fn(&'a Arc<dyn ExecutionPlan>) -> Option<T>) -> Option<T> {
+    std::iter::successors(Some(plan), |node| node.children().first().copied()).find_map(pick)
+}

@@ -1,0 +1,112 @@
+//! Adding kronfusion to a context, and making one.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::catalog::{DynamicFileCatalog, Session, TableProvider, TableProviderFactory, UrlTableFactory};
+use datafusion::common::plan_err;
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
+use datafusion::logical_expr::CreateExternalTable;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use kronfusion_udfs::{Progress, ShapeLiterals, TensorChecks, aggregate_functions, machine_memory, scalar_functions};
+
+use crate::ParquetTable;
+use crate::plan::TensorPlans;
+use crate::store::CloudStores;
+
+/// Adds the SQL functions and their planning rules to a context.
+///
+/// The context keeps its configuration, catalogs, functions and query planner, and its SQL gets no new access
+/// to files. Call this before preparing statements, which DataFusion does not carry over to a new state.
+pub fn register(ctx: &SessionContext) {
+    let state = ctx.state_ref();
+    let mut state = state.write();
+    if !state.physical_optimizers().iter().any(|rule| rule.name() == TensorPlans.name()) {
+        *state = with_rules(SessionStateBuilder::new_from_existing(state.clone()).with_session_id(state.session_id().into())).build();
+    }
+    // Registering fails only for a registry that cannot be changed, which a session's is not.
+    scalar_functions().into_iter().for_each(|function| _ = state.register_udf(function.into()));
+    aggregate_functions().into_iter().for_each(|function| _ = state.register_udaf(function.into()));
+}
+
+fn with_rules(mut builder: SessionStateBuilder) -> SessionStateBuilder {
+    builder.expr_planners().get_or_insert_default().insert(0, Arc::new(ShapeLiterals));
+    builder.with_analyzer_rule(Arc::new(TensorChecks)).with_physical_optimizer_rule(Arc::new(TensorPlans))
+}
+
+/// A ready context with the default [`Settings`].
+pub fn session() -> SessionContext {
+    Settings::default().session()
+}
+
+/// How a ready context uses the machine.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The partitions of a scan; by default one per core. Solvers use rayon's global pool.
+    pub threads: Option<usize>,
+    /// The size of the memory pool; by default 60% of what the machine or its container has.
+    pub memory_limit: Option<usize>,
+    /// Send no credentials to object stores, as public buckets need.
+    pub anonymous: bool,
+    /// Where queries report how far they have got.
+    pub progress: Arc<Progress>,
+}
+
+impl Settings {
+    /// A context with the functions, in which `FROM 'path'` reads any Parquet file, folder, glob or URL.
+    ///
+    /// Its SQL can read whatever this process can, so do not give it queries that you do not trust.
+    pub fn session(self) -> SessionContext {
+        let mut config = SessionConfig::new().with_information_schema(true).with_extension(self.progress);
+        let execution = &mut config.options_mut().execution;
+        execution.target_partitions = self.threads.unwrap_or(execution.target_partitions);
+        // Row groups of tensors must be cut by size, which only the serial writer does.
+        execution.parquet.allow_single_file_parallelism = false;
+        execution.parquet.max_row_group_bytes = "33554432".parse().ok();
+
+        let memory_pool = Arc::new(FairSpillPool::new(self.memory_limit.unwrap_or(machine_memory() / 5 * 3)));
+        let object_store_registry = Arc::new(CloudStores::new(self.anonymous));
+        // The default runtime makes no files until it spills, so building it cannot fail.
+        let runtime = RuntimeEnvBuilder::new().build().unwrap_or_default();
+        let runtime = Arc::new(RuntimeEnv { memory_pool, object_store_registry, ..runtime });
+
+        let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(Arc::clone(&runtime));
+        let mut state = with_rules(builder.with_default_features()).build();
+        let tables = Arc::new(ParquetTables(runtime));
+        state.table_factories_mut().insert("PARQUET".into(), Arc::clone(&tables) as _);
+        state.register_catalog_list(Arc::new(DynamicFileCatalog::new(Arc::clone(state.catalog_list()), tables)));
+        let ctx = SessionContext::new_with_state(state);
+        register(&ctx);
+        ctx
+    }
+}
+
+/// Opens the tables that SQL names by their path.
+#[derive(Debug)]
+struct ParquetTables(Arc<RuntimeEnv>);
+
+#[async_trait]
+impl UrlTableFactory for ParquetTables {
+    async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        // A plain word that is no file is a table that is being created, or a misspelt one.
+        if !name.contains(['/', '\\', '.', '*']) && !std::path::Path::new(name).exists() {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(ParquetTable::open(&self.0, &[name]).await?)))
+    }
+}
+
+#[async_trait]
+impl TableProviderFactory for ParquetTables {
+    async fn create(&self, _: &dyn Session, command: &CreateExternalTable) -> Result<Arc<dyn TableProvider>> {
+        if !command.schema.fields().is_empty() {
+            return plan_err!("the columns of a Parquet table come from its files; leave the list of columns out");
+        }
+        Ok(Arc::new(ParquetTable::open(&self.0, &command.locations).await?))
+    }
+}

@@ -1,0 +1,134 @@
+//! A table of Parquet files that keeps the shapes of tensors and reads them from their pages.
+
+mod cursor;
+mod part;
+mod queue;
+mod remote;
+mod scan;
+mod schema;
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{DFSchema, plan_err};
+use datafusion::error::Result;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::{DataFrame, SessionContext};
+use itertools::Itertools;
+use part::Part;
+pub(crate) use scan::TensorScanExec;
+
+use self::cursor::Reading;
+
+/// Reads Parquet files, folders, globs or URLs with the fast scan, through the context's object stores.
+pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> Result<DataFrame> {
+    ctx.read_table(Arc::new(ParquetTable::open(&ctx.runtime_env(), inputs).await?))
+}
+
+/// Parquet files as they were when the table was opened.
+///
+/// Tensor columns keep their tags, which must agree in all files. Hive partitions become columns. Batches are
+/// capped in bytes, and row groups are streamed and shared among all partitions of a scan.
+#[derive(Clone)]
+pub struct ParquetTable {
+    name: String,
+    schema: SchemaRef,
+    parts: Arc<[Part]>,
+    /// The column that numbers the rows, if there is one.
+    row_numbers: Option<usize>,
+}
+
+impl ParquetTable {
+    /// Lists the inputs and reads their footers.
+    pub async fn open(runtime: &RuntimeEnv, inputs: &[impl AsRef<str>]) -> Result<Self> {
+        let inputs = inputs.iter().map(|input| input.as_ref().to_owned()).collect_vec();
+        let name = match &inputs[..] {
+            [] => return plan_err!("no input was given"),
+            [input] => input.clone(),
+            [first, others @ ..] => format!("{first} and {} more", others.len()),
+        };
+        let parts = part::discover(runtime, &inputs).await?;
+        Ok(Self { name, schema: Arc::new(schema::unite(&parts)?), parts: parts.into(), row_numbers: None })
+    }
+
+    /// Adds a column that counts the rows through all files, by which a result can be put in their order.
+    pub fn with_row_numbers(self, column: &str) -> Self {
+        let fields = self.schema.fields().iter().cloned().chain([Field::new(column, DataType::UInt64, false).into()]);
+        Self { row_numbers: Some(self.schema.fields().len()), schema: Arc::new(Schema::new(fields.collect_vec())), ..self }
+    }
+
+    /// The number of files.
+    pub fn files(&self) -> usize {
+        self.parts.len()
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.parts.iter().map(Part::rows).fold(0, usize::saturating_add)
+    }
+
+    /// The size of the files.
+    pub fn stored_bytes(&self) -> u64 {
+        self.parts.iter().map(|part| part.object.size()).sum()
+    }
+}
+
+/// The inputs, as messages name them.
+impl fmt::Display for ParquetTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl fmt::Debug for ParquetTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ParquetTable({self})")
+    }
+}
+
+#[async_trait]
+impl TableProvider for ParquetTable {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    /// The scan applies filters itself. A filter above it would gather tensors into large batches.
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        let support = |filter: &&Expr| {
+            let subquery = filter.exists(|expr| Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_))))?;
+            Ok(if subquery || filter.is_volatile() { TableProviderFilterPushDown::Unsupported } else { TableProviderFilterPushDown::Exact })
+        };
+        filters.iter().map(support).collect()
+    }
+
+    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, filters: &[Expr], _limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
+        let output = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+        let filtered = filters.iter().flat_map(Expr::column_refs).map(|column| self.schema.index_of(column.name()));
+        let columns: Vec<usize> = output.iter().copied().map(Ok).chain(filtered).process_results(|all| all.sorted().dedup().collect())?;
+        let schema = Arc::new(self.schema.project(&columns)?);
+        let compile = |filter: Expr| -> Result<Arc<dyn PhysicalExpr>> {
+            let filter = datafusion::logical_expr::expr_rewriter::unnormalize_col(filter);
+            state.create_physical_expr(filter, &DFSchema::try_from(Arc::clone(&schema))?)
+        };
+        let place = |column: &usize| columns.binary_search(column).ok();
+        let reading = Reading {
+            filter: conjunction(filters.iter().cloned()).map(compile).transpose()?,
+            output: output.iter().filter_map(place).collect(),
+            row_numbers: self.row_numbers.as_ref().and_then(place),
+            schema,
+        };
+        Ok(Arc::new(TensorScanExec::new(&self.name, &self.parts, reading, state.config())?))
+    }
+}

@@ -1,0 +1,127 @@
+//! The files of a table: which of a folder's files they are, their footers and their hive partitions.
+
+use datafusion::common::{exec_datafusion_err, exec_err};
+use datafusion::error::Result;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use futures::{StreamExt, TryStreamExt, stream};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::file::metadata::{FooterTail, ParquetMetaDataReader};
+use percent_encoding::percent_decode_str;
+
+use crate::store::{Location, Object};
+
+/// The largest footer that is read.
+const MOST_FOOTER_BYTES: u64 = 256 << 20;
+/// What to fetch from the end of a file in the hope that it holds the whole footer.
+const TAIL: u64 = 64 << 10;
+
+/// One Parquet file.
+#[derive(Debug, Clone)]
+pub(super) struct Part {
+    pub object: Object,
+    pub metadata: ArrowReaderMetadata,
+    /// The `key=value` folders that it is in.
+    pub partitions: Vec<(String, Option<String>)>,
+}
+
+impl Part {
+    pub fn rows(&self) -> usize {
+        self.metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize).fold(0, usize::saturating_add)
+    }
+}
+
+/// Lists the inputs once and reads every footer. Later scans see these versions of these files and no others.
+pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for input in inputs {
+        let location = Location::parse(runtime, input)?;
+        let objects = location.objects(runtime).await?;
+        let logged = |below: &str| below.split('/').any(|name| ["_delta_log", ".hoodie"].contains(&name) || name.ends_with(".metadata.json"));
+        if objects.iter().any(|(_, below)| logged(below)) {
+            return exec_err!(
+                "{input} is a Delta, Hudi or Iceberg table, whose folder also holds rows that were deleted; \
+                 export it to plain Parquet, or name its current files"
+            );
+        }
+        let (exists, before) = (!objects.is_empty() || location.local.is_some_and(|local| local.exists()), parts.len());
+        // The shell expands data/site=* to several inputs, whose own names then hold the partition.
+        let several = inputs.len() > 1;
+        let reads: Vec<_> = objects.into_iter().filter(|(_, below)| !is_marker(below)).map(|(object, below)| read(object, below, several)).collect();
+        parts.extend(stream::iter(reads).buffered(32).try_collect::<Vec<_>>().await?.into_iter().flatten());
+        if parts.len() == before {
+            return exec_err!("{input}: {}", if exists { "there is no Parquet file in it" } else { "it does not exist" });
+        }
+    }
+    Ok(parts)
+}
+
+/// Whether a path is one that writers use for their own bookkeeping, such as `_SUCCESS` or `.part-0.crc`.
+fn is_marker(below: &str) -> bool {
+    below.ends_with("$folder$") || below.split('/').any(|name| name.starts_with('.') || name.starts_with('_') && !name.contains('='))
+}
+
+/// `None` for a file in a folder that neither by its name nor by its first bytes is Parquet, such as a README.
+async fn read(object: Object, below: String, whole_name: bool) -> Result<Option<Part>> {
+    let metadata = match footer(&object).await? {
+        Ok(metadata) => metadata,
+        Err(fault) => {
+            let name = below.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
+            let extension = name.rsplit_once('.').map(|(_, extension)| extension);
+            let named = match extension {
+                Some(extension) => ["parquet", "parq", "pq"].contains(&extension),
+                // Hive numbers its parts and gives them no extension. A store's empty object for a folder has no such name.
+                None => below.is_empty() || name.starts_with("part") || name.starts_with(|c: char| c.is_ascii_digit()) && name.contains('_'),
+            };
+            if !named && (object.size() < 4 || object.read(0..4).await? != b"PAR1"[..]) {
+                return Ok(None);
+            }
+            return exec_err!("{}: {fault}; restore it, or leave it out", object.name());
+        }
+    };
+    let mut folders = if whole_name { object.name() } else { &below }.split('/');
+    folders.next_back();
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let value = |text: &str| Some(decode(text)).filter(|text| !["__HIVE_DEFAULT_PARTITION__", "NULL"].contains(&text.as_str()));
+    let partitions = folders.filter_map(|folder| folder.split_once('=')).map(|(key, text)| (decode(key), value(text))).collect();
+    Ok(Some(Part { object, metadata, partitions }))
+}
+
+/// The footer, or else what is wrong with the file. The outer error is one of the store.
+async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata, String>> {
+    let size = object.size();
+    if size == 0 {
+        return Ok(Err("the file is empty".into()));
+    }
+    let mut tail = object.read(size.saturating_sub(TAIL)..size).await?;
+    let end = tail.last_chunk().and_then(|end| FooterTail::try_new(end).ok());
+    let Some(end) = end.filter(|end| end.metadata_length() as u64 + 12 <= size) else {
+        return Ok(Err("the file is cut short, or is not Parquet".into()));
+    };
+    let length = end.metadata_length() + 8;
+    if end.is_encrypted_footer() {
+        return Ok(Err("the file is encrypted, which is not supported".into()));
+    }
+    if length as u64 > MOST_FOOTER_BYTES {
+        return Ok(Err(format!("its footer is larger than {} MB", MOST_FOOTER_BYTES >> 20)));
+    }
+    if length > tail.len() {
+        tail = object.read(size - length as u64..size).await?;
+    }
+    let decode = || {
+        let metadata = std::sync::Arc::new(ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?);
+        // Some writers put bytes that are not text in the Arrow schema. The Parquet schema still has the types.
+        let arrow = |skip| ArrowReaderMetadata::try_new(std::sync::Arc::clone(&metadata), ArrowReaderOptions::new().with_skip_arrow_metadata(skip));
+        arrow(false).or_else(|_| arrow(true))
+    };
+    let decoded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(decode));
+    let metadata = match decoded.map_err(|_| exec_datafusion_err!("{}: its footer is damaged", object.name()))? {
+        Ok(metadata) => metadata,
+        Err(error) => return Ok(Err(format!("its footer is damaged ({error})"))),
+    };
+    let inside = |chunk: &parquet::file::metadata::ColumnChunkMetaData| {
+        let (start, length) = (chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()), chunk.compressed_size());
+        start >= 0 && length >= 0 && start as u64 + length as u64 <= size
+    };
+    let sound = metadata.metadata().row_groups().iter().all(|group| group.num_rows() >= 0 && group.columns().iter().all(inside));
+    Ok(if sound { Ok(metadata) } else { Err("its footer points outside the file".into()) })
+}

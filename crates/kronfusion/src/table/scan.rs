@@ -1,0 +1,221 @@
+//! The plan node that reads a [`ParquetTable`](super::ParquetTable).
+
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::common::{ScalarValue, Statistics};
+use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter};
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::{Column, lit};
+use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, conjunction_opt, split_conjunction};
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use datafusion::physical_plan::coop::make_cooperative;
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs};
+use datafusion::prelude::SessionConfig;
+use futures::stream;
+use itertools::Itertools;
+use kronfusion_arrow::pages::Selection;
+
+use super::cursor::{Cursor, Origin, Place, Reading, Work};
+use super::part::Part;
+use super::queue::Queue;
+
+/// The bytes of a batch, unless one row is larger. It should still be in cache when it is accumulated.
+const BATCH_BYTES: usize = 1 << 20;
+/// A batch of many columns may be this large, so that each column has enough rows to pay for its array.
+const WIDE_BATCH_BYTES: usize = 16 << 20;
+
+/// Reads row groups in batches that are capped in bytes. Its partitions take their work from one queue.
+#[derive(Clone)]
+pub(crate) struct TensorScanExec {
+    name: String,
+    works: Arc<[Arc<Work>]>,
+    pruned: usize,
+    reading: Arc<Reading>,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+    queue: Arc<Mutex<Option<Arc<Queue>>>>,
+}
+
+impl TensorScanExec {
+    pub(super) fn new(name: &str, parts: &[Part], reading: Reading, config: &SessionConfig) -> Result<Self> {
+        let (mut works, mut pruned, mut table_rows) = (Vec::new(), 0, 0);
+        for part in parts {
+            let (columns, origins) = reading.origins(part)?;
+            let kept = prune(part, &reading, &origins)?;
+            let mut file_rows = 0;
+            for row_group in 0..part.metadata.metadata().num_row_groups() {
+                let selection = Selection { metadata: part.metadata.clone(), row_group, columns: Arc::clone(&columns) };
+                let (rows, rows_before) = (selection.rows(), (file_rows, table_rows));
+                (file_rows, table_rows) = (file_rows + rows, table_rows + rows);
+                if rows == 0 || kept.binary_search(&row_group).is_err() {
+                    pruned += usize::from(rows > 0);
+                    continue;
+                }
+                let bytes = (columns.len() << 14).clamp(BATCH_BYTES, WIDE_BATCH_BYTES);
+                let batch_rows = (bytes / selection.row_bytes().max(1)).clamp(1, config.batch_size());
+                works.push(Arc::new(Work { object: part.object.clone(), selection, origins: Arc::clone(&origins), batch_rows, rows_before }));
+            }
+        }
+        // A small table keeps the order of its rows.
+        let rows: usize = works.iter().map(|work| work.selection.rows()).sum();
+        let partitions = if works.iter().all(|work| rows <= work.batch_rows) { 1 } else { config.target_partitions() };
+        let (schema, partitions) = (Arc::new(reading.schema.project(&reading.output)?), Partitioning::UnknownPartitioning(partitions));
+        let properties = PlanProperties::new(EquivalenceProperties::new(schema), partitions, EmissionType::Incremental, Boundedness::Bounded);
+        let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
+        let (metrics, queue) = Default::default();
+        Ok(Self { name: name.into(), works: works.into(), pruned, reading: Arc::new(reading), properties, metrics, queue })
+    }
+
+    /// The fewest rows that fill a batch, which operators above should not exceed by much.
+    pub fn batch_rows(&self) -> Option<usize> {
+        self.works.iter().map(|work| work.batch_rows).min()
+    }
+
+    fn queue(&self) -> Option<Arc<Queue>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Where the last batch of a partition came from.
+    pub fn place(&self, partition: usize) -> Option<Place> {
+        self.queue()?.place(partition)
+    }
+
+    /// Which file has which shape, where they were seen to differ.
+    pub fn differing_shapes(&self) -> Vec<String> {
+        self.queue().map(|queue| queue.differing_shapes()).unwrap_or_default()
+    }
+
+    /// The queue of this execution. A partition that is executed again begins the next.
+    fn join(&self, partition: usize, context: &TaskContext) -> Arc<Queue> {
+        let mut current = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let queue = current.take().filter(|queue| queue.join(partition)).unwrap_or_else(|| {
+            // A batch, and of each column a stored and a decoded page and a dictionary.
+            let pages = |work: &Work| work.selection.chunks().map(|(_, chunk)| (chunk.uncompressed_size() as usize).min(3 << 20)).sum::<usize>();
+            let most = self.works.iter().map(|work| work.batch_rows.saturating_mul(work.selection.row_bytes()).saturating_add(pages(work))).max();
+            let queue = Queue::new(&self.works, most.unwrap_or(0).saturating_mul(self.properties.partitioning.partition_count()), context);
+            queue.join(partition);
+            Arc::new(queue)
+        });
+        Arc::clone(current.insert(queue))
+    }
+}
+
+/// The row groups of a part that its partition values and its statistics do not rule out.
+fn prune(part: &Part, reading: &Reading, origins: &[Origin]) -> Result<Vec<usize>> {
+    let (schema, groups) = (part.metadata.schema(), part.metadata.metadata().row_groups());
+    let mut conditions = Vec::new();
+    for condition in reading.filter.iter().flat_map(split_conjunction) {
+        // Statistics are in the file's type, and leave out NaN, which SQL orders above every number.
+        let comparable = |column: &Column| match (&origins[column.index()], reading.schema.field(column.index()).data_type()) {
+            (Origin::Constant(_), _) => reading.row_numbers != Some(column.index()),
+            (_, data_type) => !data_type.is_floating() && schema.field_with_name(column.name()).is_ok_and(|field| field.data_type() == data_type),
+        };
+        if !collect_columns(condition).iter().all(comparable) {
+            continue;
+        }
+        let in_file = |expr: Arc<dyn PhysicalExpr>| {
+            Ok(match expr.downcast_ref::<Column>().map(|column| (column.name(), &origins[column.index()])) {
+                Some((_, Origin::Constant(value))) => Transformed::yes(lit(value.clone())),
+                Some((name, _)) => Transformed::yes(Arc::new(Column::new_with_schema(name, schema)?) as _),
+                None => Transformed::no(expr),
+            })
+        };
+        let condition = PhysicalExprSimplifier::new(schema).simplify(Arc::clone(condition).transform_up(in_file).data()?)?;
+        let constant = condition.downcast_ref::<datafusion::physical_expr::expressions::Literal>();
+        if constant.is_some_and(|constant| *constant.value() != ScalarValue::Boolean(Some(true))) {
+            return Ok(Vec::new());
+        }
+        conditions.push(condition);
+    }
+    let mut kept = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(groups.len()));
+    if let Some(predicate) = conjunction_opt(conditions).and_then(|all| PruningPredicateBuilder::new().with_file_schema(Arc::clone(schema)).build(all)) {
+        let metrics = ParquetFileMetrics::new(0, "", &ExecutionPlanMetricsSet::new());
+        kept.prune_by_statistics(schema, part.metadata.parquet_schema(), groups, &predicate, &metrics);
+    }
+    Ok(kept.row_group_indexes().collect())
+}
+
+impl fmt::Debug for TensorScanExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
+}
+
+impl DisplayAs for TensorScanExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (prefix, separator) = if format == DisplayFormatType::TreeRender { ("", "\n") } else { ("TensorScanExec: ", ", ") };
+        let columns = self.properties.eq_properties.schema().fields().iter().map(|field| field.name()).join(", ");
+        let facts = [format!("input={}", self.name), format!("columns=[{columns}]"), format!("row_groups={}", self.works.len())];
+        let filter = self.reading.filter.iter().flat_map(|filter| [format!("pruned={}", self.pruned), format!("filter={filter}")]);
+        write!(f, "{prefix}{}", facts.into_iter().chain(filter).format(separator))
+    }
+}
+
+impl ExecutionPlan for TensorScanExec {
+    fn name(&self) -> &str {
+        "TensorScanExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(&self, f: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+        self.reading.filter.as_ref().map_or(Ok(TreeNodeRecursion::Continue), f)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self { queue: Arc::default(), ..Arc::unwrap_or_clone(self) }))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        let (rows, bytes) = self.works.iter().map(|work| (work.selection.rows(), work.stored_bytes() as usize)).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
+        let exact = self.reading.filter.is_none() && args.partition().is_none();
+        let num_rows = if exact { Precision::Exact(rows) } else { Precision::Inexact(rows) };
+        Ok(Arc::new(Statistics { num_rows, total_byte_size: Precision::Inexact(bytes), ..Statistics::new_unknown(&self.schema()) }))
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let (queue, reading) = (self.join(partition, &context), Arc::clone(&self.reading));
+        let metrics = (BaselineMetrics::new(&self.metrics, partition), MetricBuilder::new(&self.metrics).counter("bytes_scanned", partition));
+        let next = move |mut own: Option<Arc<Cursor>>| {
+            let (queue, reading, (baseline, scanned)) = (Arc::clone(&queue), Arc::clone(&reading), metrics.clone());
+            async move {
+                while let Some(cursor) = queue.claim(own.take()) {
+                    let Some((batch, place)) = cursor.read(&reading).await? else { break };
+                    baseline.record_output(batch.num_rows());
+                    scanned.add(place.stored_bytes() as usize);
+                    queue.record(partition, &batch, place);
+                    own = Some(cursor);
+                    if batch.num_rows() > 0 {
+                        return Ok(Some((batch, own)));
+                    }
+                    tokio::task::coop::consume_budget().await;
+                }
+                Ok(None)
+            }
+        };
+        Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(self.schema(), stream::try_unfold(None, next)))))
+    }
+}

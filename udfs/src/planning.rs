@@ -1,0 +1,88 @@
+//! What the functions need from the logical planner.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue, plan_err};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Union};
+use datafusion::optimizer::AnalyzerRule;
+use itertools::Itertools;
+use kronfusion_arrow::Tag;
+use kronfusion_core::MAX_ORDER;
+
+use crate::scalars::tensor;
+
+/// Plans a short list of positive integers, such as `[3, 4]`, as one literal.
+///
+/// DataFusion would fold it only after types are fixed, too late for `tensor(x, [3, 4])` to have its shape.
+/// This planner has to come before DataFusion's own.
+#[derive(Debug)]
+pub struct ShapeLiterals;
+
+impl ExprPlanner for ShapeLiterals {
+    fn plan_array_literal(&self, items: Vec<Expr>, _: &DFSchema) -> Result<PlannerResult<Vec<Expr>>> {
+        let size = |item: &Expr| item.as_literal().filter(|size| matches!(size, ScalarValue::Int64(Some(1..)))).cloned();
+        Ok(match items.iter().map(size).collect::<Option<Vec<_>>>() {
+            Some(sizes) if (1..=MAX_ORDER).contains(&sizes.len()) => {
+                PlannerResult::Planned(Expr::Literal(ScalarValue::List(ScalarValue::new_list_nullable(&sizes, &DataType::Int64)), None))
+            }
+            _ => PlannerResult::Original(items),
+        })
+    }
+}
+
+/// Keeps tensors of different shapes from passing under one tag, and a call of `tensor` from changing its type.
+#[derive(Debug)]
+pub struct TensorChecks;
+
+impl AnalyzerRule for TensorChecks {
+    fn name(&self) -> &str {
+        "kronfusion_tensor_checks"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        plan.transform_up_with_subqueries(|plan| {
+            if let LogicalPlan::Union(union) = &plan {
+                check_union(union)?;
+            }
+            let schema = datafusion::logical_expr::utils::merge_schema(&plan.inputs());
+            plan.map_expressions(|expr| {
+                expr.transform_up(|expr| {
+                    check_branches(&expr, &schema)?;
+                    Ok(tensor::pin_type(&expr).map_or(Transformed::no(expr), Transformed::yes))
+                })
+            })
+        })
+        .data()
+    }
+}
+
+fn check_union(union: &Union) -> Result<()> {
+    for (column, field) in union.schema.fields().iter().enumerate() {
+        let fields = union.inputs.iter().filter_map(|input| input.schema().fields().get(column));
+        check_tags(fields.filter(|field| !field.data_type().is_null()).filter_map(|field| Tag::of(field).ok()), || {
+            format!("column \"{}\" of a UNION", field.name())
+        })?;
+    }
+    Ok(())
+}
+
+/// `CASE` and `coalesce` also put the values of several columns in one.
+fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<()> {
+    let branches = match expr {
+        Expr::Case(case) => case.when_then_expr.iter().map(|(_, then)| &**then).chain(case.else_expr.as_deref()).collect_vec(),
+        Expr::ScalarFunction(call) if ["coalesce", "nvl"].contains(&call.name()) => call.args.iter().collect(),
+        _ => return Ok(()),
+    };
+    let tags = branches.iter().filter_map(|branch| Tag::of(&branch.to_field(schema).ok()?.1).ok());
+    check_tags(tags.filter(|tag| *tag != Tag::default()), || expr.schema_name().to_string())
+}
+
+fn check_tags(tags: impl Iterator<Item = Tag>, place: impl Fn() -> String) -> Result<()> {
+    match tags.tuple_windows().find_map(|(a, b)| a.expect(&b).err()) {
+        Some(error) => plan_err!("{}: {error}", place()),
+        None => Ok(()),
+    }
+}
