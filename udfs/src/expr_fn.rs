@@ -51,15 +51,23 @@ macro_rules! scalars {
 }
 
 scalars! {
-    log_likelihood(sample, model);
-    mahalanobis(sample, model);
-    whiten(sample, model);
     sample_tensor(model, seed);
     fisher_rao(a, b);
     thompson(a, b);
     kl_divergence(a, b);
     relative_error(estimate, truth, norm);
 }
+
+macro_rules! scores {
+    ($($name:ident),+) => {$(
+        #[doc = concat!("The function `", stringify!($name), "`.")]
+        pub fn $name(sample: Expr, model: Expr, options: Value) -> Expr {
+            scalars::$name::SPEC.udf().call(vec![sample, model, as_text(options)])
+        }
+    )+};
+}
+
+scores!(log_likelihood, mahalanobis, whiten);
 
 /// The function `tensor`. Its options may also have `names` for the modes and `labels` for the indices.
 pub fn tensor(values: Expr, shape: &[usize], options: Value) -> Expr {

@@ -108,7 +108,24 @@ impl Fit {
             let (d, fibres) = (d as f64, n * shape.fibres(mode) as f64);
             ((d + 2.0) * (d - 1.0) / 2.0 / (fibres - d / 2.0).max(0.0)).sqrt()
         };
-        (self.method == Method::FlipFlop.name()).then(|| shape.sizes().iter().enumerate().map(error).collect())
+        // Shrinkage trades this error for a bias that n and the shape do not tell.
+        (self.shrinkage == Some(0.0)).then(|| shape.sizes().iter().enumerate().map(error).collect())
+    }
+
+    /// Notes the factors whose eigenvalues are expected to be off by a factor of two or more.
+    pub(crate) fn note_few_samples(&mut self) {
+        let sizes = self.axes.shape().sizes();
+        for (mode, error) in self.expected_errors().into_iter().flatten().enumerate() {
+            // The logarithms of the errors fill a semicircle, whose edge is twice their root mean square.
+            let thompson = 2.0 * error * (2.0 / sizes[mode] as f64).sqrt();
+            if thompson >= std::f64::consts::LN_2 {
+                self.notes.push(format!(
+                    "the samples are too few for the factor of {}: expect it to be off by a factor of two or more \
+                     in some directions; add samples, set shrinkage, or use a sparse method",
+                    self.axes.describe_mode(mode)
+                ));
+            }
+        }
     }
 
     /// Notes the modes whose index means make up most of what was taken for variance.

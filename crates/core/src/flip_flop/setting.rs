@@ -174,6 +174,7 @@ impl Setting {
                     lasso.factors
                 }
             };
+            fit.note_few_samples();
             model::balance(&mut factors, &iteration.roots, iteration.scale.recip());
             let model = Model::new(Kind::Product, fit.axes.clone(), Arc::unwrap_or_clone(centre), factors);
             let out_of_range = |_| Error::NoEstimate("the factors overflow 64-bit floats; rescale the samples".into());

@@ -1,0 +1,286 @@
+//! The flags of every command.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::Result;
+use kronfusion::{Columns, Hints, Input, Kind, Order, Shape};
+use kronfusion_core::Graph;
+use serde_json::Value;
+
+/// Covariance and dependence graphs of tensor-valued samples, straight from Parquet.
+#[derive(Debug, Parser)]
+#[command(name = "kronfusion", version, max_term_width = 110)]
+#[command(after_help = "Exit status: 0 done; 1 failed, with nothing written; 2 wrong usage; 3 written, but some groups have a problem.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub running: Running,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Fit a model to samples, or to stored statistics
+    Fit(Fit),
+    /// Compute the mode Grams of samples, or merge stored ones
+    Grams(Aggregate),
+    /// Give each sample its log-likelihood and Mahalanobis distance under a model
+    Score(Score),
+    /// Run SQL, in which FROM 'path' reads Parquet
+    Sql(Sql),
+    /// Show what an input holds, and the command that fits it
+    Inspect(Source),
+    /// Draw samples from a known model
+    Simulate(Simulate),
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Running the job")]
+pub struct Running {
+    /// Threads to use [default: one per core]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// Memory to use, such as 256M or 4G [default: 60% of the machine or container]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
+    pub memory_limit: Option<usize>,
+    /// Send no credentials to the object store, as for a public bucket
+    #[arg(long, global = true)]
+    pub anonymous: bool,
+    /// Replace an output that exists
+    #[arg(long, global = true)]
+    pub overwrite: bool,
+    /// Show no progress
+    #[arg(long, short, global = true)]
+    pub quiet: bool,
+}
+
+/// Where the samples are, and how they are stored.
+#[derive(Debug, Args)]
+pub struct Source {
+    /// Parquet files, folders, globs or URLs (s3://, gs://, az://, https://)
+    #[arg(required = true, value_name = "INPUT")]
+    pub inputs: Vec<String>,
+    /// Use only the rows that meet this SQL condition
+    #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
+    pub filter: Option<String>,
+    /// The column of samples, where several could be
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["columns", "sample"], help_heading = LAYOUT)]
+    pub column: Option<String>,
+    /// Wide tables: the columns that are the cells, or that are stacked as the first mode
+    #[arg(long, value_name = "GLOB", conflicts_with = "sample", help_heading = LAYOUT)]
+    pub columns: Option<String>,
+    /// Flat lists, bytes and wide tables: the shape of a sample, such as 3,4,5
+    #[arg(long, value_name = "D,…", value_parser = parse_shape, help_heading = LAYOUT)]
+    pub shape: Option<Shape>,
+    /// The order of flat values: C (row-major) or F (column-major) [default: C]
+    #[arg(long, value_name = "C|F", requires = "shape", help_heading = LAYOUT)]
+    pub order: Option<Order>,
+    /// The type of raw little-endian bytes, such as f32 or i16
+    #[arg(long, value_name = "TYPE", requires = "shape", value_parser = kronfusion_arrow::parse_dtype, help_heading = LAYOUT)]
+    pub dtype: Option<DataType>,
+    /// Long tables: the columns that tell one sample from another
+    #[arg(long, value_name = "COL,…", value_delimiter = ',', requires_all = ["modes", "value"], help_heading = LAYOUT)]
+    pub sample: Vec<String>,
+    /// Long tables: the index column of each mode, whose values become its labels
+    #[arg(long, value_name = "COL,…", value_delimiter = ',', requires = "sample", help_heading = LAYOUT)]
+    pub modes: Vec<String>,
+    /// Long tables: the column of each cell's value
+    #[arg(long, value_name = "COL", requires = "sample", help_heading = LAYOUT)]
+    pub value: Option<String>,
+    /// What to do with a sample that has a NaN or a null cell [default: error]
+    #[arg(long, value_parser = ["error", "drop"])]
+    pub missing: Option<String>,
+}
+
+const LAYOUT: &str = "How the samples are stored";
+
+impl Source {
+    pub fn input(&self, keys: &[String]) -> Input {
+        let columns = match (&self.column, &self.columns, &self.value) {
+            (Some(name), ..) => Columns::Named(name.clone()),
+            (_, Some(glob), _) => Columns::Wide(glob.clone()),
+            (.., Some(value)) => Columns::Long { sample: self.sample.clone(), modes: self.modes.clone(), value: value.clone() },
+            _ => Columns::Any,
+        };
+        let hints = Hints { shape: self.shape.clone(), order: self.order.unwrap_or_default(), dtype: self.dtype.clone() };
+        Input { columns, hints, filter: self.filter.clone(), keys: keys.to_vec(), allow_missing: self.missing.as_deref() == Some("drop") }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Aggregate {
+    #[command(flatten)]
+    pub source: Source,
+    /// Give one result for each value of these columns
+    #[arg(long, value_name = "COL,…", value_delimiter = ',')]
+    pub group_by: Vec<String>,
+    /// The mean to subtract: cell, grand, zero, or the modes whose indices each get their own [default: cell, or
+    /// grand for one sample]
+    #[arg(long)]
+    pub mean: Option<String>,
+    /// A JSON file with one list of index labels per mode
+    #[arg(long, value_name = "FILE")]
+    pub labels: Option<PathBuf>,
+    /// The Parquet file or URL to write the result to
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<String>,
+    /// Print the whole result in this format, in place of the summary
+    #[arg(long)]
+    pub format: Option<Format>,
+}
+
+#[derive(Debug, Args)]
+pub struct Fit {
+    /// The estimator
+    #[arg(long, default_value = "flip-flop")]
+    pub method: Method,
+    /// Sparse methods: the penalty, or one per mode [default: chosen on a path]
+    #[arg(long, value_name = "R,…", value_delimiter = ',', allow_negative_numbers = true, conflicts_with = "edges")]
+    pub rho: Vec<f64>,
+    /// Sparse methods: about how many edges each mode should have, or one count per mode
+    #[arg(long, value_name = "K,…", value_delimiter = ',')]
+    pub edges: Vec<u64>,
+    /// Flip-flop: the weight, from 0 to 1, of the cell variances in the scatter [default: 0]
+    #[arg(long, value_name = "A", allow_negative_numbers = true)]
+    pub shrinkage: Option<f64>,
+    /// Flip-flop: follow a published algorithm step for step
+    #[arg(long, value_parser = ["cyclic", "greedy"])]
+    pub updates: Option<String>,
+    /// Flip-flop: a model file to iterate from
+    #[arg(long, value_name = "FILE")]
+    pub start: Option<String>,
+    /// The largest residual that counts as converged [default: 1e-6]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    pub tol: Option<f64>,
+    /// Stop after this many iterations, converged or not
+    #[arg(long, value_name = "N")]
+    pub max_iterations: Option<u64>,
+    #[command(flatten)]
+    pub aggregate: Aggregate,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Method {
+    /// The maximum-likelihood product model
+    #[value(alias = "flip_flop")]
+    FlipFlop,
+    /// A sparse Kronecker-sum model
+    Teralasso,
+    /// A sparse product model, in one scan
+    Gemini,
+    /// A sparse product model, iterated
+    Tlasso,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// For reading; long lists are cut short
+    Table,
+    /// One object a line
+    Json,
+    /// With lists and structs as JSON
+    Csv,
+}
+
+#[derive(Debug, Args)]
+pub struct Score {
+    /// The model file. If it has one model per group, each sample gets that of its group
+    #[arg(long, value_name = "FILE")]
+    pub model: String,
+    /// The Parquet file or URL to write the scores to, in place of printing them
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<String>,
+    /// How to print the scores
+    #[arg(long, default_value = "table", conflicts_with = "output")]
+    pub format: Format,
+    #[command(flatten)]
+    pub source: Source,
+}
+
+#[derive(Debug, Args)]
+pub struct Sql {
+    /// One or more statements
+    #[arg(required_unless_present = "file", conflicts_with = "file", allow_hyphen_values = true)]
+    pub query: Option<String>,
+    /// A file of statements
+    #[arg(long, short, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Give an input a name. Repeat a name to put several inputs in one table
+    #[arg(long, value_name = "NAME=INPUT", value_parser = parse_table)]
+    pub table: Vec<(String, String)>,
+    /// How to print results
+    #[arg(long, default_value = "table")]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct Simulate {
+    /// The shape of a sample, such as 6,8
+    #[arg(long, value_name = "D,…", value_parser = parse_shape)]
+    pub shape: Shape,
+    /// The number of samples
+    #[arg(long, short = 'n', visible_alias = "n", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    pub samples: u32,
+    /// How the factors make up the precision
+    #[arg(long, default_value = "product", value_name = "product|sum")]
+    pub kind: Kind,
+    /// The edges of each factor
+    #[arg(long, default_value = "random", value_name = "chain|random")]
+    pub graph: Graph,
+    /// The same seed gives the same model and samples
+    #[arg(long, default_value_t = 0)]
+    pub seed: u32,
+    /// The type of the values
+    #[arg(long, default_value = "f32", value_parser = ["f32", "f64"])]
+    pub dtype: String,
+    /// A name for each mode
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    pub names: Option<Vec<String>>,
+    /// A JSON file with one list of index labels per mode
+    #[arg(long, value_name = "FILE")]
+    pub labels: Option<PathBuf>,
+    /// The Parquet file or URL to write the samples to
+    #[arg(long, short, value_name = "FILE")]
+    pub output: String,
+    /// The Parquet file or URL to write the true model to
+    #[arg(long, value_name = "FILE")]
+    pub model: Option<String>,
+}
+
+fn parse_shape(text: &str) -> Result<Shape, String> {
+    let sizes = text.trim_matches(['[', ']', '(', ')', ',', ' ']).split([',', 'x', '×']).map(|size| size.trim().parse::<i64>());
+    let sizes: Vec<_> = sizes.collect::<Result<_, _>>().map_err(|_| "a shape is whole numbers joined by commas, such as 3,4,5")?;
+    Shape::new(sizes).map_err(|error| error.to_string())
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.to_ascii_uppercase();
+    let text = text.trim_end_matches(['B', 'I']);
+    let scaled = (1..).zip(['K', 'M', 'G', 'T']).find_map(|(power, unit)| Some((text.strip_suffix(unit)?, 1024f64.powi(power))));
+    let (number, unit) = scaled.unwrap_or((text, 1.0));
+    let bytes = number.trim().parse::<f64>().ok().map(|number| number * unit).filter(|&bytes| bytes >= f64::from(1 << 20));
+    bytes.map(|bytes| bytes as usize).ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
+}
+
+fn parse_table(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, input)| (name.into(), input.into())).ok_or("a table is given as NAME=INPUT")
+}
+
+/// A text file, in UTF-8 or in the encoding that its byte order mark names.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(exec_datafusion_err!("{}: it is not UTF-8 text; save it as UTF-8", path.display())),
+    }
+}
+
+/// The JSON of a labels file, once it is known to be labels.
+pub fn read_labels(path: &Path) -> Result<Value> {
+    let json = serde_json::from_str(&read_text(path)?).map_err(|error| exec_datafusion_err!("{}: it is not JSON: {error}", path.display()))?;
+    kronfusion_core::parse_labels(&json).map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
+    Ok(json)
+}

@@ -1,0 +1,114 @@
+//! The kronfusion command line: arguments in, text out.
+
+mod arguments;
+mod commands;
+mod print;
+mod progress;
+mod summary;
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use datafusion::error::{DataFusionError, Result};
+use kronfusion::Settings;
+
+/// How a command ended, short of failing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Done = 0,
+    SomeGroupsHaveProblems = 3,
+}
+
+const FAILED: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+
+/// Runs a command line, whose first word is the program, and returns its exit status.
+///
+/// This sets the size of rayon's global pool and the panic hook, so it is for a process of its own.
+pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = match Arguments::try_parse_from(words) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            _ = error.print();
+            return if error.use_stderr() { WRONG_USAGE } else { 0 };
+        }
+    };
+    // A decoder's panic on a damaged file is caught and reported as that. Any other ends up below.
+    std::panic::set_hook(Box::new(|_| {}));
+    let outcome = catch_unwind(AssertUnwindSafe(|| start(&arguments))).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(DataFusionError::Internal(message.unwrap_or("a panic").into()))
+    });
+    let error = match outcome {
+        Ok(outcome) => return outcome as u8,
+        Err(error) => error,
+    };
+    let (status, message) = match error.find_root() {
+        DataFusionError::IoError(error) if error.kind() == ErrorKind::BrokenPipe => return 0,
+        DataFusionError::Configuration(message) => (WRONG_USAGE, message.clone()),
+        DataFusionError::Internal(message) => (FAILED, format!("{message}; this is a fault of kronfusion, so please report it")),
+        DataFusionError::ResourcesExhausted(message) if !message.contains("--memory-limit") => {
+            (FAILED, format!("out of memory; raise --memory-limit or lower --threads ({message})"))
+        }
+        DataFusionError::SQL(error, _) => (FAILED, error.to_string()),
+        root => (FAILED, root.message().into_owned()),
+    };
+    eprintln!("error: {}", print::visible(&message));
+    status
+}
+
+fn start(arguments: &Arguments) -> Result<Outcome> {
+    let mut settings = Settings::default();
+    (settings.threads, settings.memory_limit) = (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
+    settings.anonymous = arguments.running.anonymous;
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if let Some(threads) = settings.threads {
+        runtime.worker_threads(threads);
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(|error| DataFusionError::External(error.into()))?;
+    }
+    let runtime = runtime.enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let (mut reporter, stop) = (progress::Reporter::new(&settings.progress, arguments.running.quiet), stop_signal()?);
+        let (ctx, running) = (settings.session(), &arguments.running);
+        let command = async {
+            match &arguments.command {
+                Command::Fit(fit) => commands::estimate::fit(&ctx, fit, running).await,
+                Command::Grams(grams) => commands::estimate::grams(&ctx, grams, running).await,
+                Command::Score(score) => commands::score::run(&ctx, score, running).await,
+                Command::Sql(sql) => commands::sql::run(&ctx, sql, running).await,
+                Command::Inspect(source) => commands::inspect::run(&ctx, source).await,
+                Command::Simulate(simulate) => commands::simulate::run(&ctx, simulate, running).await,
+            }
+        };
+        // Dropping the command cancels its query and removes what it had begun to write.
+        let outcome = tokio::select! {
+            biased;
+            () = stop => Err(DataFusionError::Execution("cancelled".into())),
+            outcome = command => outcome,
+            never = reporter.follow() => match never {},
+        };
+        reporter.finish(outcome.is_ok() && !matches!(arguments.command, Command::Inspect(_)));
+        outcome
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Waits for Ctrl-C or SIGTERM, which are caught from this call on.
+#[cfg(unix)]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    /// Caught, a file size limit fails the write instead of killing the process.
+    const SIGXFSZ: i32 = 25;
+    drop(signal(SignalKind::from_raw(SIGXFSZ))?);
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move { tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} } })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    Ok(async { _ = tokio::signal::ctrl_c().await })
+}

@@ -1,0 +1,126 @@
+//! Results on standard output.
+
+use std::borrow::Cow;
+use std::io::Write;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use datafusion::arrow::json::writer::{EncoderOptions, LineDelimited, make_encoder};
+use datafusion::arrow::util::pretty::pretty_format_batches_with_schema;
+use datafusion::arrow::{csv, json};
+use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
+use futures::TryStreamExt;
+
+use crate::arguments::Format;
+use crate::progress;
+
+/// The characters of a list or struct that a table shows.
+const CELL_WIDTH: usize = 160;
+/// The rows of one table. A longer result is printed as several, so that it need not be held whole.
+const TABLE_ROWS: usize = 10_000;
+
+pub fn text(text: impl AsRef<[u8]>) -> Result<()> {
+    Ok(progress::suspend(|| std::io::stdout().lock().write_all(text.as_ref()))?)
+}
+
+/// Text with its control characters spelt out, so that a label cannot drive the terminal.
+pub fn visible(text: &str) -> Cow<'_, str> {
+    let hidden = |c: char| c.is_control() && c != '\n' && c != '\t';
+    if !text.contains(hidden) {
+        return text.into();
+    }
+    text.chars().map(|c| if hidden(c) { c.escape_default().to_string() } else { c.into() }).collect::<String>().into()
+}
+
+/// Prints the batches of one result as they come.
+pub struct Printer {
+    format: Format,
+    schema: SchemaRef,
+    /// The rows of the table that is being gathered.
+    table: Vec<RecordBatch>,
+    started: bool,
+}
+
+impl Printer {
+    pub fn new(format: Format, schema: SchemaRef) -> Self {
+        Self { format, schema, table: Vec::new(), started: false }
+    }
+
+    pub async fn all(format: Format, mut batches: SendableRecordBatchStream) -> Result<()> {
+        let mut printer = Self::new(format, batches.schema());
+        while let Some(batch) = batches.try_next().await? {
+            printer.push(&batch)?;
+        }
+        printer.finish()
+    }
+
+    pub fn push(&mut self, batch: &RecordBatch) -> Result<()> {
+        let mut bytes = Vec::new();
+        match self.format {
+            Format::Json => json::WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(&mut bytes).write(batch)?,
+            Format::Csv => csv::WriterBuilder::new().with_header(!self.started).build(&mut bytes).write(&self.as_text(batch)?)?,
+            Format::Table => {
+                self.table.push(self.as_text(batch)?);
+                let full = self.table.iter().map(RecordBatch::num_rows).sum::<usize>() >= TABLE_ROWS;
+                return if full { self.flush() } else { Ok(()) };
+            }
+        }
+        self.started = true;
+        text(bytes)
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        // An empty result still has its header. A statement without columns has no result.
+        if !self.started && !self.schema.fields().is_empty() {
+            self.push(&RecordBatch::new_empty(Arc::clone(&self.schema)))?;
+        }
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let batches = std::mem::take(&mut self.table);
+        self.started = true;
+        batches.first().map_or(Ok(()), |first| text(format!("{}\n", pretty_format_batches_with_schema(first.schema(), &batches)?)))
+    }
+
+    /// The batch with nested values as JSON, and with all text made harmless for its reader.
+    fn as_text(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let harmless = |text: &str| if self.format == Format::Csv { not_a_formula(text) } else { visible(text).into_owned() };
+        let column = |(field, array): (&FieldRef, &ArrayRef)| -> Result<ArrayRef> {
+            Ok(match array.data_type() {
+                nested if nested.is_nested() => Arc::new(self.as_json(field, array)?),
+                DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View | DataType::Dictionary(..) => {
+                    Arc::new(cast(array, &DataType::Utf8)?.as_string::<i32>().iter().map(|text| text.map(harmless)).collect::<StringArray>())
+                }
+                _ => Arc::clone(array),
+            })
+        };
+        let columns = self.schema.fields().iter().zip(batch.columns()).map(column).collect::<Result<Vec<_>>>()?;
+        let field = |(field, column): (&FieldRef, &ArrayRef)| Field::new(harmless(field.name()), column.data_type().clone(), true);
+        Ok(RecordBatch::try_new(Arc::new(Schema::new(self.schema.fields().iter().zip(&columns).map(field).collect::<Vec<_>>())), columns)?)
+    }
+
+    fn as_json(&self, field: &FieldRef, array: &ArrayRef) -> Result<StringArray> {
+        let options = EncoderOptions::default().with_explicit_nulls(true);
+        let mut encoder = make_encoder(field, array, &options)?;
+        let mut encode = |row: usize| {
+            let mut bytes = Vec::new();
+            encoder.encode(row, &mut bytes);
+            let json = String::from_utf8_lossy(&bytes);
+            match json.char_indices().nth(CELL_WIDTH).filter(|_| self.format == Format::Table) {
+                Some((cut, _)) => format!("{}…", &json[..cut]),
+                None => json.into_owned(),
+            }
+        };
+        Ok((0..array.len()).map(|row| array.is_valid(row).then(|| encode(row))).collect())
+    }
+}
+
+/// Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first.
+fn not_a_formula(text: &str) -> String {
+    let formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err();
+    if formula { format!("'{text}") } else { text.into() }
+}
