@@ -1,1 +1,11 @@
-//! x
+//! End-to-end tests: SQL files, the command line, object stores, embedding, and the manual's examples.
+
+mod batch;
+mod command_line;
+mod embedding;
+mod layouts;
+mod manual;
+mod servers;
+mod sql;
+mod stores;
+mod support;

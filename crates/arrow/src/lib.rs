@@ -14,7 +14,7 @@ mod tag;
 pub mod tensor;
 
 pub use error::{Error, Result};
-pub use layout::{Hints, Layout, Order, Run, Tensors, parse_npy};
+pub use layout::{Hints, Layout, Order, Run, Tensors};
 pub use numbers::{is_number, parse_dtype};
 pub use stack::Stack;
 pub use tag::Tag;

@@ -23,7 +23,7 @@ pub(crate) struct Pass {
 pub(crate) struct Sums {
     /// Of the whitened fibres of each mode; `None` for a mode that is not wanted.
     pub modes: Vec<Option<FibreSums>>,
-    /// Of each cell before whitening; empty if not wanted.
+    /// Of each cell before whitening, by [`Pass::stream`] about an origin per cell; empty if not wanted.
     pub cells: Vec<f64>,
     /// Of each cell's square before whitening; empty if not wanted.
     pub squares: Vec<f64>,
@@ -56,25 +56,6 @@ impl Sums {
         self.modes.iter().enumerate().filter_map(gram).collect()
     }
 
-    fn add_cells(&mut self, block: &[f64]) {
-        let (cells, squares) = (&mut self.cells[..], &mut self.squares[..]);
-        if cells.is_empty() {
-            return;
-        }
-        // Four samples at a time, so that short samples do not wait on their own last store.
-        let p = cells.len();
-        let (fours, ones) = block.split_at(block.len() / (4 * p) * 4 * p);
-        kernel::vectorised!({
-            for four in fours.chunks_exact(4 * p) {
-                let [a, b, c, d] = [&four[..p], &four[p..][..p], &four[2 * p..][..p], &four[3 * p..][..p]];
-                (0..p).for_each(|i| cells[i] += (a[i] + b[i]) + (c[i] + d[i]));
-            }
-            ones.chunks_exact(p).for_each(|x| cells.iter_mut().zip(x).for_each(|(sum, x)| *sum += x));
-            if !squares.is_empty() {
-                block.chunks_exact(p).for_each(|x| squares.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * x));
-            }
-        });
-    }
 }
 
 impl Pass {
@@ -115,7 +96,13 @@ impl Pass {
             }
             let start = buffer.as_ptr().align_offset(64).min(7);
             let block = &mut buffer[start..start + len];
-            with_values!(samples, |values| kernel::centre(values, offset, block));
+            with_values!(samples, |values| match offset {
+                Offset::Cells(origin) if !sums.cells.is_empty() => kernel::centre_and_sum(values, origin, block, &mut sums.cells),
+                _ => kernel::centre(values, offset, block),
+            });
+            if !sums.squares.is_empty() {
+                kernel::add_squares(block, &mut sums.squares);
+            }
             self.run_block(block, sums);
             if len <= KEPT {
                 BLOCK.set(buffer);
@@ -129,7 +116,6 @@ impl Pass {
     }
 
     fn run_block(&self, block: &mut [f64], sums: &mut Sums) {
-        sums.add_cells(block);
         let last = self.triangles.iter().rposition(Option::is_some);
         for (mode, triangle) in self.triangles.iter().enumerate().filter(|(_, triangle)| triangle.is_some()) {
             // The last mode to be whitened is summed while its fibres are still in the panel.

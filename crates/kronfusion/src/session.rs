@@ -35,7 +35,9 @@ pub fn register(ctx: &SessionContext) {
 
 fn with_rules(mut builder: SessionStateBuilder) -> SessionStateBuilder {
     builder.expr_planners().get_or_insert_default().insert(0, Arc::new(ShapeLiterals));
-    builder.with_analyzer_rule(Arc::new(TensorChecks)).with_physical_optimizer_rule(Arc::new(TensorPlans))
+    // Type coercion gives every input of a union the tags of the first, so the check has to come before it.
+    builder.analyzer().get_or_insert_default().rules.insert(0, Arc::new(TensorChecks));
+    builder.with_physical_optimizer_rule(Arc::new(TensorPlans))
 }
 
 /// A ready context with the default [`Settings`].
@@ -69,7 +71,9 @@ impl Settings {
         execution.parquet.allow_single_file_parallelism = false;
         execution.parquet.max_row_group_bytes = "33554432".parse().ok();
 
-        let memory_pool = Arc::new(FairSpillPool::new(self.memory_limit.unwrap_or(machine_memory() / 5 * 3)));
+        let limit = self.memory_limit.unwrap_or(machine_memory() / 5 * 3);
+        execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(limit / 16 / execution.target_partitions);
+        let memory_pool = Arc::new(FairSpillPool::new(limit));
         let object_store_registry = Arc::new(CloudStores::new(self.anonymous));
         // The default runtime makes no files until it spills, so building it cannot fail.
         let runtime = RuntimeEnvBuilder::new().build().unwrap_or_default();

@@ -4,7 +4,7 @@ mod accumulator;
 mod group;
 mod reader;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use accumulator::{Groups, Whole};
 use datafusion::arrow::array::ArrayRef;
@@ -53,7 +53,7 @@ pub(crate) struct Spec {
 
 impl Spec {
     pub fn udaf(&'static self) -> AggregateUDF {
-        Estimator { spec: self, signature: Signature::user_defined(Volatility::Immutable), slot: None }.into()
+        Estimator { spec: self, signature: Signature::user_defined(Volatility::Immutable), slot: None, stored: None }.into()
     }
 
     /// Whether the mode Grams are not enough.
@@ -101,12 +101,17 @@ pub struct Estimator {
     signature: Signature,
     /// Set by the physical planning rule, and so never in a window function.
     slot: Option<RunSlot>,
+    stored: Option<Arc<OnceLock<FieldRef>>>,
 }
 
 impl Estimator {
-    /// The same function, using the run of a plan.
-    pub fn bind(&self, slot: &RunSlot) -> AggregateUDF {
-        Self { slot: Some(slot.clone()), ..self.clone() }.into()
+    /// The same function, using the run of a plan, and the `stored` field of samples that a scan left untagged.
+    pub fn bind(&self, slot: &RunSlot, stored: Option<Arc<OnceLock<FieldRef>>>) -> AggregateUDF {
+        Self { slot: Some(slot.clone()), stored, ..self.clone() }.into()
+    }
+
+    fn samples<'a>(&'a self, fields: &'a [FieldRef]) -> &'a FieldRef {
+        self.stored.as_ref().and_then(|stored| stored.get()).unwrap_or(&fields[0])
     }
 
     /// Whether this function may need further scans.
@@ -121,7 +126,7 @@ impl Estimator {
 
     /// What reads the first of these arguments.
     pub fn reader(&self, exprs: &[Arc<dyn PhysicalExpr>], fields: &[FieldRef]) -> Result<SampleReader> {
-        SampleReader::new(&fields[0], self.options(exprs, fields)?.missing)
+        SampleReader::new(self.samples(fields), self.options(exprs, fields)?.missing)
     }
 
     fn options(&self, exprs: &[Arc<dyn PhysicalExpr>], fields: &[FieldRef]) -> Result<Options> {
@@ -137,7 +142,7 @@ impl Estimator {
         }
         let (model_at, _) = self.spec.roles(args.expr_fields.iter().map(|field| field.data_type()))?;
         let (options, run) = (self.options(args.exprs, args.expr_fields)?, self.slot.as_ref().and_then(RunSlot::get));
-        Ok(Groups::new(Call::new(self.spec, &args.expr_fields[0], model_at, options, run)?))
+        Ok(Groups::new(Call::new(self.spec, self.samples(args.expr_fields), model_at, options, run)?))
     }
 }
 

@@ -23,7 +23,7 @@ pub struct SampleReader {
 
 impl SampleReader {
     pub(super) fn new(field: &FieldRef, missing: Missing) -> Result<Self> {
-        let layout = (!field.data_type().is_null()).then(|| Layout::new(field, Hints::default())?.require_shape());
+        let layout = (!field.data_type().is_null()).then(|| Layout::new(field, Hints::default()));
         Ok(Self { field: Arc::clone(field), layout: layout.transpose().in_column(field)?, missing })
     }
 
@@ -47,7 +47,8 @@ impl SampleReader {
         let original = |row: usize| kept.as_ref().map_or(row, |kept| kept[row]);
         let array = wanted.map_or_else(|| Ok(Arc::clone(array)), |wanted| filter(array, wanted))?;
         let mut sort = || {
-            let tensors = layout.read(&array)?.finite(self.missing)?;
+            // Not checked earlier, as the final stage of an aggregate may not know a tag that the first one does.
+            let tensors = layout.require_shape()?.read(&array)?.finite(self.missing)?;
             for run in &tensors.runs {
                 let mut push = |group: usize, at: usize, samples: &Samples| {
                     push(group, &run.axes, samples).map_err(|error| match error {

@@ -12,7 +12,7 @@ use crate::{Error, Result, numbers};
 
 /// How the values of one row are laid out.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Encoding {
+struct Encoding {
     dtype: DataType,
     big_endian: bool,
     /// The logical shape.
@@ -54,7 +54,7 @@ fn split<'a>(bytes: &'a [u8], dtype: Option<&DataType>) -> Result<(Encoding, &'a
 const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// Splits a `.npy` file of plain numbers into what its header says and its values. Objects are never unpickled.
-pub fn parse_npy(bytes: &[u8]) -> Result<(Encoding, &[u8])> {
+fn parse_npy(bytes: &[u8]) -> Result<(Encoding, &[u8])> {
     let malformed = || Error::input("a sample has a malformed .npy header");
     let (length, rest) = match bytes.strip_prefix(MAGIC) {
         Some([1, _, a, b, rest @ ..]) => (usize::from(u16::from_le_bytes([*a, *b])), rest),

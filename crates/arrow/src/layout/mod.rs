@@ -16,7 +16,6 @@ use arrow::datatypes::{DataType, Field};
 use itertools::Itertools;
 use kronfusion_core::{Axes, Samples, Shape, Width, ensure};
 
-pub use self::bytes::parse_npy;
 pub(crate) use self::lists::{Lists, list_sizes};
 pub use self::tensors::{Run, Tensors};
 use crate::{Error, Result, Tag, numbers};
@@ -141,12 +140,11 @@ impl Layout {
     }
 
     /// Fails if the layout [lacks a shape](Self::lacks_shape).
-    pub fn require_shape(self) -> Result<Self> {
+    pub fn require_shape(&self) -> Result<&Self> {
         ensure!(
             !self.lacks_shape(),
             Input,
-            "its values are flat and have no shape; give one with --shape, or in SQL with tensor(x, [3, 4]). \
-             DataFusion's own Parquet scan drops a stored shape unless skip_metadata is false"
+            "its values are flat and have no shape; give one with --shape, or in SQL with tensor(x, [3, 4])"
         );
         Ok(self)
     }

@@ -5,6 +5,7 @@
 //! from its first null or ragged row on. The arrays are the same either way.
 
 mod dense;
+mod footer;
 mod levels;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
 use dense::DenseColumn;
+pub use footer::arrow_metadata;
 use itertools::Itertools;
 pub use levels::Levels;
 use parquet::arrow::ProjectionMask;

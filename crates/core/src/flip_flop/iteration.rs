@@ -54,6 +54,8 @@ pub(super) struct Iteration {
     /// At the current roots, and over `scale`.
     traces: Vec<Option<Matrix>>,
     residuals: Vec<Option<f64>>,
+    /// The mode that a sweep starts with, and the one whose turn it is.
+    first: usize,
     next: usize,
     /// A test to run on the first partial traces, and the roots to go on from after it.
     opening: Option<(Option<Noise>, Option<Vec<Matrix>>)>,
@@ -64,6 +66,9 @@ pub(super) struct Iteration {
 impl Iteration {
     pub fn new(axes: &Axes, rule: Rule, schedule: Schedule, limits: Limits, roots: Vec<Matrix>) -> Self {
         let (traces, residuals) = (vec![None; roots.len()], vec![None; roots.len()]);
+        // The largest mode is the least well known, so the others gain most from its going first.
+        let largest = axes.shape().sizes().iter().position_max().filter(|_| matches!(schedule, Schedule::Sweeps));
+        let first = largest.unwrap_or(0);
         Self {
             axes: axes.clone(),
             rule,
@@ -75,7 +80,8 @@ impl Iteration {
             history: Vec::new(),
             traces,
             residuals,
-            next: 0,
+            first,
+            next: first,
             opening: None,
             extrapolation: None,
             fallback: None,
@@ -148,7 +154,7 @@ impl Iteration {
             self.traces[mode] = Some(trace);
         }
         job.report(self.residual())?;
-        if self.choosing() && self.residual() <= self.limits.tol.max(1e-2) {
+        if self.choosing() && self.residual() <= self.rule.choose_below(self.limits.tol) {
             if self.traces.iter().any(Option::is_none) {
                 return Ok(false);
             }
@@ -237,22 +243,22 @@ impl Iteration {
         self.fallback = Some(Fallback { roots, traces, objective, residual });
     }
 
-    /// Extrapolates all modes but the first, which the next sweep starts by recomputing from them.
+    /// Extrapolates at the end of a sweep.
     fn extrapolate_sweep(&mut self) {
         let residual = self.history[self.history.len() - 1];
-        if self.next != 0 || self.roots.len() == 1 || matches!(self.rule, Rule::Lasso(_)) || residual > 0.3 {
+        if self.next != self.first || self.roots.len() == 1 || matches!(self.rule, Rule::Lasso(_)) || residual > 0.3 {
             return;
         }
         let Some(extrapolation) = &mut self.extrapolation else {
             // Where plain sweeps are quick, extrapolating would only cost time.
             if self.rate() > 0.05 {
-                self.extrapolation = Some(Extrapolation::new(&self.roots[1..]));
+                self.extrapolation = Some(Extrapolation::new(&self.roots));
             }
             return;
         };
-        if let Some(roots) = extrapolation.next(&self.roots[1..]).filter(|_| residual > 3.0 * self.limits.tol) {
+        if let Some(roots) = extrapolation.next(&self.roots).filter(|_| residual > 3.0 * self.limits.tol) {
             self.remember(0.0);
-            self.roots.splice(1.., roots);
+            self.roots = roots;
             self.forget();
         }
     }
@@ -310,7 +316,8 @@ impl Iteration {
     /// Fails if that is above the tolerance, unless the caller `accepts_unfinished` iterates.
     pub fn verdict(&self, accepts_unfinished: bool) -> Result<f64> {
         let conditions = self.conditions();
-        let blur = f64::EPSILON / 2.0 * linalg::greatest(conditions.iter().copied());
+        let blur = |(condition, root): (&f64, &Matrix)| 4.0 * f64::EPSILON * condition * (root.nrows() as f64).sqrt();
+        let blur = linalg::greatest(conditions.iter().zip(&self.roots).map(blur));
         let (residual, tol) = (self.residual().max(blur), self.limits.tol);
         if residual <= tol || accepts_unfinished && residual.is_finite() {
             return Ok(residual);

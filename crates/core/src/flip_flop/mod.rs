@@ -176,9 +176,9 @@ impl Setting {
     /// An iteration for all samples that starts from the fit of a subsample, if that has one.
     fn after_subsample(&self, subsample: Held, scanning: bool, job: &Job) -> Result<Iteration> {
         let order = self.fit.axes.shape().order();
-        let schedule = |subsample| match self.options.updates {
-            // With two modes, one mode's trace costs half of both and gains as much.
-            None if scanning || order > 2 => Schedule::Leaps(subsample),
+        let schedule = |subsample: Option<Held>| match self.options.updates {
+            // With two modes, one mode's trace costs half of both and gains as much as a leap without a correction.
+            None if scanning || order > 2 || subsample.is_some() => Schedule::Leaps(subsample),
             _ => self.in_turn(),
         };
         if subsample.n < 2.0 || existence::check_count(&self.fit.axes, 0, subsample.n as u64 - 1).is_err() {
@@ -187,7 +187,7 @@ impl Setting {
         match self.sweep(self.pilot(subsample.n)?, subsample.clone(), &job.quiet()) {
             Ok(pilot) => {
                 // In memory, the correction pays only where the modes move each other: on non-separable data.
-                let subsample = Some(subsample).filter(|_| scanning || pilot.rate() > 0.03);
+                let subsample = Some(subsample).filter(|held| scanning || pilot.rate() > (5.0 * held.chance_rate()).max(0.03));
                 self.following(pilot, schedule(subsample), scanning)
             }
             Err(Error::NoEstimate(_)) => self.opened(schedule(None), scanning),

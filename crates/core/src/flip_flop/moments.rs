@@ -109,7 +109,7 @@ impl Variances {
         }
         self.n += batches.iter().map(|samples| samples.len() as u64).sum::<u64>();
         if self.n > 1 {
-            Pass::plain(first.shape()).stream(batches, Offset::of(&self.origin), &mut self.sums);
+            Pass::plain(first.shape()).stream(batches, Offset::Cells(&self.origin), &mut self.sums);
         }
     }
 

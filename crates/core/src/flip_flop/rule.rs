@@ -29,6 +29,11 @@ impl Rule {
         rule
     }
 
+    /// The residual at which to choose the penalty. A count of edges is checked again on the finished model.
+    pub fn choose_below(&self, tol: f64) -> f64 {
+        if matches!(self, Self::Lasso(lasso) if lasso.chosen) { tol } else { tol.max(1e-2) }
+    }
+
     /// Goes on from where another iteration left the factors.
     pub fn take_factors(&mut self, other: Self) {
         if let (Self::Lasso(ours), Self::Lasso(theirs)) = (self, other) {
@@ -119,6 +124,7 @@ pub(super) struct Lasso {
     pub choice: Choice,
     /// How many more times the penalty may be chosen, each once the modes have settled under the last.
     pub choices_left: usize,
+    chosen: bool,
     axes: Axes,
     n: u64,
     options: Options,
@@ -134,7 +140,7 @@ impl Lasso {
         };
         let (factors, choice) = (roots.iter().map(whitener::square).collect(), Choice { rho, ..Choice::default() });
         let options = Options { max_iterations: None, ..options.clone() };
-        Ok(Self { factors, choice, choices_left, axes: axes.clone(), n, options })
+        Ok(Self { factors, choice, choices_left, chosen: false, axes: axes.clone(), n, options })
     }
 
     /// The graphical lasso of one mode, the current factor on its scale, and the standard deviations.
@@ -164,7 +170,7 @@ impl Lasso {
     /// Chooses the penalty from every mode's partial trace. Returns whether that changed it.
     pub fn choose(&mut self, traces: &[Matrix], roots: &[Matrix], job: &Job) -> Result<bool> {
         self.choices_left -= 1;
-        if let Penalty::Edges(edges) = &self.options.penalty {
+        if let (Penalty::Edges(edges), true) = (&self.options.penalty, std::mem::replace(&mut self.chosen, true)) {
             let wanted = sparse::reachable(&edges.expand("edges", self.axes.shape())?, self.axes.shape());
             if self.factors.iter().zip(wanted).all(|(factor, wanted)| sparse::near(linalg::edge_count(factor), wanted)) {
                 self.choices_left = 0;

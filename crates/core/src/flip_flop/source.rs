@@ -75,6 +75,12 @@ impl Held {
         Some(Self::new(shape, runs.collect(), Arc::clone(&self.centre)))
     }
 
+    /// The factor by which a sweep cuts the residual if only sampling error joins the modes.
+    pub fn chance_rate(&self) -> f64 {
+        let largest_two: usize = self.shape.sizes().iter().sorted().rev().take(2).product();
+        4.0 * largest_two as f64 / (self.n * self.shape.cells() as f64)
+    }
+
     /// The quicker way to take one mode at a time, if there is one and the memory for it is granted.
     pub fn working_copy(&self, job: &Job) -> Option<Whitened> {
         let len = self.batches.iter().map(Samples::len).sum::<usize>() * self.shape.cells();

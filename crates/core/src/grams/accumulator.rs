@@ -90,7 +90,8 @@ impl GramAccumulator {
         if !samples.is_empty() {
             self.prepare_cell_sums();
             self.n += samples.len() as u64;
-            self.pass.stream(&[samples], Offset::of(&self.origin), &mut self.sums);
+            let origin = if self.sums.cells.is_empty() { Offset::Level(self.origin[0]) } else { Offset::Cells(&self.origin) };
+            self.pass.stream(&[samples], origin, &mut self.sums);
             self.follow_mean();
         }
         Ok(())
@@ -175,11 +176,9 @@ impl GramAccumulator {
                 let count = self.n as f64 * shape.fibres(mode) as f64;
                 index_offsets.push(sums.totals().iter().map(|total| total / count).collect::<Vec<_>>());
             }
-            let mean = self.origin[0] + linalg::mean(&index_offsets[0]);
-            for (gram, offsets) in grams.iter_mut().zip(&mut index_offsets) {
-                move_level(gram, offsets, self.origin[0] - mean);
-            }
-            self.origin[0] = mean;
+            let offset = linalg::mean(&index_offsets[0]);
+            grams.iter_mut().zip(&mut index_offsets).for_each(|(gram, offsets)| move_level(gram, offsets, -offset));
+            self.origin[0] += offset;
         }
         let Self { axes, n, dropped, origin: mean, .. } = self;
         in_range(Grams { axes, n, dropped, centring, mean, grams, index_offsets }).map(Some)

@@ -127,15 +127,36 @@ pub(crate) fn centre<T: Real>(values: &[T], offset: Offset<'_>, out: &mut [f64])
     });
 }
 
-/// A function of its own, so that the compiler knows that the slices do not overlap.
 #[inline(always)]
 fn subtract<T: Real>(values: &[T], offsets: &[f64], out: &mut [f64]) {
-    let ((values, last_values), (offsets, last_offsets)) = (values.as_chunks::<4>(), offsets.as_chunks::<4>());
-    let (out, last_out) = out.as_chunks_mut::<4>();
-    for ((out, x), offset) in out.iter_mut().zip(values).zip(offsets) {
-        *out = [0, 1, 2, 3].map(|k| x[k].widen() - offset[k]);
+    out.iter_mut().zip(values).zip(offsets).for_each(|((out, x), offset)| *out = x.widen() - offset);
+}
+
+/// Widens whole samples into `out`, less the origin, and adds each cell to its sum.
+pub(crate) fn centre_and_sum<T: Real>(values: &[T], origin: &[f64], out: &mut [f64], sums: &mut [f64]) {
+    /// Taking samples two at a time halves the traffic to the origin and the sums. As a function, it tells the
+    /// compiler that the slices do not overlap.
+    #[inline(always)]
+    fn pair<T: Real>(x: &[T], y: &[T], origin: &[f64], a: &mut [f64], b: &mut [f64], sums: &mut [f64]) {
+        let p = origin.len();
+        let (x, y, a, b, sums) = (&x[..p], &y[..p], &mut a[..p], &mut b[..p], &mut sums[..p]);
+        for i in 0..p {
+            (a[i], b[i]) = (x[i].widen() - origin[i], y[i].widen() - origin[i]);
+            sums[i] += a[i] + b[i];
+        }
     }
-    for ((out, x), offset) in last_out.iter_mut().zip(last_values).zip(last_offsets) {
-        *out = x.widen() - offset;
-    }
+    let (p, paired) = (origin.len(), values.len() / (2 * origin.len()) * 2 * origin.len());
+    vectorised!(for (values, out) in values.chunks_exact(2 * p).zip(out.chunks_exact_mut(2 * p)) {
+        let (a, b) = out.split_at_mut(p);
+        pair(&values[..p], &values[p..], origin, a, b, sums);
+    });
+    centre(&values[paired..], Offset::Cells(origin), &mut out[paired..]);
+    axpy(1.0, &out[paired..], sums);
+}
+
+/// Adds the square of each cell of whole samples to its sum.
+pub(crate) fn add_squares(values: &[f64], sums: &mut [f64]) {
+    vectorised!(for sample in values.chunks_exact(sums.len()) {
+        sums.iter_mut().zip(sample).for_each(|(sum, x)| *sum += x * x);
+    });
 }

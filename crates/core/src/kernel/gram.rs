@@ -8,7 +8,7 @@ use pulp::Simd;
 use super::panel::{self, Row};
 
 /// The mode size past which a panel leaves the second cache, and faer's blocked product is the faster.
-pub(super) const LARGE: usize = 320;
+const LARGE: usize = 320;
 
 /// Σ x xᵀ over the fibres x of one mode, and Σ x if asked.
 #[derive(Debug, Clone)]

@@ -15,7 +15,7 @@ use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 pub use cells::Real;
-pub(crate) use cells::{Offset, all_finite, axpy, centre, dot, vectorised};
+pub(crate) use cells::{Offset, add_squares, all_finite, axpy, centre, centre_and_sum, dot, vectorised};
 pub(crate) use gram::FibreSums;
 use panel::{Panel, Piece};
 pub(crate) use triangle::Triangle;
@@ -37,7 +37,7 @@ pub(crate) fn cost_per_value(d: usize) -> usize {
 
 /// How many samples to convert at a time: enough to fill a panel of each mode, few enough to stay in cache.
 pub(crate) fn block_samples(shape: &Shape) -> usize {
-    let widest = shape.sizes().iter().map(|&d| d * panel::width(d)).max().unwrap_or(0);
+    let widest = shape.sizes().iter().map(|&d| d * panel::WIDTH).max().unwrap_or(0);
     widest.max(1 << 13).div_ceil(shape.cells())
 }
 

@@ -8,8 +8,8 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use itertools::Either;
 use pulp::Simd;
 
-/// The most fibres in a panel.
-const WIDTH: usize = 256;
+/// The most fibres in a panel. Anything from 128 to 512 is as fast.
+pub(super) const WIDTH: usize = 256;
 
 /// One index of a mode, across the fibres of a panel. The extra cache line keeps rows in different cache sets.
 #[derive(Clone, Copy)]
@@ -42,11 +42,6 @@ pub(super) fn as_matrix(rows: &[Row], fibres: usize) -> faer::MatRef<'_, f64> {
     }
 }
 
-/// The number of fibres to take at a time from a mode of size `d`, so that a panel stays in the second cache.
-pub(super) fn width(d: usize) -> usize {
-    if (129..=super::gram::LARGE).contains(&d) { WIDTH / 2 } else { WIDTH }
-}
-
 /// A panel's worth of a block.
 pub(super) enum Piece<'a> {
     /// Whole slabs of `d` runs of `stride` values, for a mode whose stride is narrower than a panel.
@@ -57,12 +52,11 @@ pub(super) enum Piece<'a> {
 
 /// Cuts a block into disjoint pieces that cover the fibres of a mode.
 pub(super) fn pieces(block: &mut [f64], d: usize, stride: usize) -> impl Iterator<Item = Piece<'_>> {
-    let width = width(d);
-    if stride <= width {
-        let slabs = block.chunks_mut(width / stride * d * stride);
+    if stride <= WIDTH {
+        let slabs = block.chunks_mut(WIDTH / stride * d * stride);
         return Either::Left(slabs.map(move |values| Piece::Slabs { values, stride }));
     }
-    let columns = stride.div_ceil(stride.div_ceil(width)).next_multiple_of(8);
+    let columns = stride.div_ceil(stride.div_ceil(WIDTH)).next_multiple_of(8);
     Either::Right(block.chunks_mut(d * stride).flat_map(move |slab| {
         let mut runs: Vec<_> = slab.chunks_mut(stride).map(|run| run.chunks_mut(columns)).collect();
         std::iter::from_fn(move || {

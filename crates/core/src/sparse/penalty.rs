@@ -67,7 +67,9 @@ impl Family {
     /// The penalised fit's own likelihood would favour the empty graph, as shrinkage costs it more than false
     /// edges do. Points are solved to `tol` if there is a `visitor`, and otherwise just enough to score them.
     pub(super) fn walk(&self, tol: f64, mut visitor: Option<Visitor<'_>>, job: &Job) -> Result<(Choice, Solved)> {
-        let edge_cost = (self.n as f64 * self.shape.cells() as f64).ln();
+        // The BIC charges each edge the logarithm of the number of fibres that inform it.
+        let edge_costs = (0..self.shape.order()).map(|mode| (self.n as f64 * self.shape.fibres(mode) as f64).ln().max(2.0)).collect_vec();
+        let edge_cost = linalg::mean(&edge_costs);
         let most_edges = MOST_EDGES_PER_INDEX * self.shape.sizes().iter().sum::<usize>();
         let empty = self.strengths().zip(&self.units).map(|(strengths, unit)| linalg::greatest(strengths) / unit);
         let mut multiple = (1.000_001 * linalg::greatest(empty)).max(LEAST_MULTIPLE);
@@ -82,7 +84,7 @@ impl Family {
             };
             let (refit, deviance) = self.refit(&solved, refitted.as_ref(), rough, &job.quiet())?;
             let (edges, total) = (solved.edges(), solved.edges().iter().sum::<usize>());
-            let score = deviance - *baseline.get_or_insert(deviance) + edge_cost * total as f64;
+            let score = deviance - *baseline.get_or_insert(deviance) + izip!(&edges, &edge_costs).map(|(&edges, cost)| edges as f64 * cost).sum::<f64>();
             let gain = path.last().map(|last| (last.score - score) / edge_cost / total.abs_diff(last.edges.iter().sum()).max(1) as f64);
             path.push(PathPoint { rho: self.in_users_units(&rho), edges, score });
             visitor.iter_mut().try_for_each(|visit| visit(&path[path.len() - 1], &solved))?;
@@ -156,7 +158,9 @@ impl Bracket {
     /// Starts from the threshold that leaves as many entries of the Gram as edges are wanted.
     fn new(mut strengths: Vec<f64>, wanted: usize) -> Self {
         strengths.sort_unstable_by(|a, b| b.total_cmp(a));
-        let rho = strengths.get(wanted).map_or_else(|| strengths.last().map_or(1.0, |least| least / 2.0), |rho| 1.000_001 * rho);
+        // No edges at all should stay so when the Gram moves a little, as Tlasso's does.
+        let margin = if wanted == 0 { 1.1 } else { 1.000_001 };
+        let rho = strengths.get(wanted).map_or_else(|| strengths.last().map_or(1.0, |least| least / 2.0), |rho| margin * rho);
         Self { wanted, rho, dense: None, sparse: None }
     }
 

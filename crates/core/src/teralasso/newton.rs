@@ -35,7 +35,6 @@ pub(super) fn descend(search: &mut Search<'_>, solver: Solver) -> Result<f64> {
         }
         cost += 1.0;
         setbacks += usize::from(search.best.residual > 0.6 * before);
-        if std::env::var("KD").is_ok() { eprintln!("newton {} len {length} res {:.1e} cost {cost:.1} n {:?}", search.iterations, search.best.residual, direction.support.counts()); }
         if search.best.residual > before.max(1.0) {
             break;
         }
@@ -114,7 +113,6 @@ fn iterate(hessian: &Hessian<'_>, support: &Support, side: Vec<f64>, error: impl
         left.get() <= gain
     };
     let (step, products) = linalg::conjugate_gradients(side, |x| hessian.apply(x), precondition, small, limit);
-    if std::env::var("KD").is_ok() { eprintln!("   cg {products:?}/{limit} left {:.1e} rank {:?}", left.get(), terms.iter().map(Vec::len).collect_vec()); }
     // A step that falls short of the gain is still worth more than the eigendecomposition that tries it.
     ((left.get() <= 0.3).then_some(step), setup + product * products.unwrap_or(limit) as f64)
 }

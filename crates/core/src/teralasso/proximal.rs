@@ -19,32 +19,28 @@ use crate::kernel::dot;
 use crate::linalg::{self, Matrix};
 
 const MOST_STEPS: usize = 80;
-fn envf(k: &str, d: f64) -> f64 { std::env::var(k).ok().and_then(|v| v.parse().ok()).unwrap_or(d) }
 
 /// About what finishing from these factors takes, in ADMM steps.
 pub(super) fn cost(factors: &[Matrix]) -> f64 {
     let entries: usize = factors.iter().map(|factor| factor.nrows() + linalg::edge_count(factor)).sum();
     let (n, sizes) = (entries as f64, factors.iter().map(Matrix::nrows).collect_vec());
-    if entries > MOST_DENSE { f64::INFINITY } else { envf("PC", 5.0) * (8.0 + n * n * (n / 6.0 + 200.0) / eigen_cost(&sizes)) }
+    if entries > MOST_DENSE { f64::INFINITY } else { 3.0 * (8.0 + n * n * (n / 6.0 + 200.0) / eigen_cost(&sizes)) }
 }
 
 /// Goes on from where ADMM is, until the search is done or this has had its share of steps.
 pub(super) fn finish(search: &mut Search<'_>, admm: &Admm<'_>) -> Result<()> {
-    let sigma = admm.sigma.iter().map(|sigma| envf("C0", 0.02) * sigma).collect_vec();
+    let sigma = admm.sigma.iter().map(|sigma| 0.02 * sigma).collect_vec();
     let mut subproblem = Subproblem { problem: search.problem, centre: admm.sparse(), sigma };
     let mut dual = subproblem.at(admm.multipliers(), admm.eigenvalues.clone())?;
     let mut polished = false;
     for _ in 0..MOST_STEPS {
         let support = Support::new(&search.problem.sizes, |k, i, j| dual.sparse[k][(i, j)] != 0.0);
-        let entries: usize = support.counts().iter().sum();
         let Some((step, length)) = support.lease(search.job).and_then(|_lease| subproblem.newton_step(&dual, &support)) else { break };
-        let length0 = length;
-        let length;
-        (dual, length) = subproblem.search_line(&dual, &step, length0)?;
+        let taken;
+        (dual, taken) = subproblem.search_line(&dual, &step, length)?;
         search.count_iteration()?;
         let point = search.problem.evaluate(dual.sparse.clone())?;
         let moved = combine(&dual.sparse, &subproblem.centre, |_| -1.0);
-        if std::env::var("KD").is_ok() { eprintln!("prox {} n {entries} a {length0:.2} {length:.2} gap {:.1e} mv {:.1e} res {:.1e} f {:.9} sig {:.1e}", search.iterations, inner(&dual.gap, &dual.gap).sqrt(), inner(&moved, &moved).sqrt(), point.residual, point.objective, subproblem.sigma[0]); }
         let stalled = point.residual > 0.1 * search.best.residual && (point.objective - search.best.objective).abs() < 1e-7;
         search.offer(point);
         // X is only known to rounding over σ, which an ill-conditioned Hessian magnifies. Primal steps do better.
@@ -56,11 +52,12 @@ pub(super) fn finish(search: &mut Search<'_>, admm: &Admm<'_>) -> Result<()> {
         if search.done() {
             break;
         }
-        if inner(&dual.gap, &dual.gap) < envf("TH", 0.2).powi(2) * inner(&moved, &moved) {
+        // The subproblem counts as solved once its error is a fifth of how far it has moved.
+        if inner(&dual.gap, &dual.gap) < 0.04 * inner(&moved, &moved) {
             // Keeping only the subgradient of the penalty in Y leaves Z where it is.
             let multipliers = combine(&dual.multipliers, &moved, |k| -subproblem.tau(k));
             subproblem.centre = dual.sparse;
-            subproblem.sigma.iter_mut().for_each(|sigma| *sigma *= if length > 0.5 { envf("SH", 0.2) } else { 0.5 });
+            subproblem.sigma.iter_mut().for_each(|sigma| *sigma *= if taken > 0.5 { 0.2 } else { 0.5 });
             dual = subproblem.at(multipliers, dual.smooth.eigenvalues())?;
         }
     }
@@ -84,7 +81,7 @@ struct Dual {
 impl Subproblem<'_> {
     /// Holding Z more firmly than X keeps steps from crossing many kinks at once.
     fn tau(&self, mode: usize) -> f64 {
-        envf("RT", 10.0) * self.sigma[mode]
+        10.0 * self.sigma[mode]
     }
 
     fn sparse(&self, multipliers: &[Matrix]) -> Vec<Matrix> {

@@ -108,8 +108,8 @@ impl Input {
         if Grams::is(field.data_type()) {
             return Ok(values);
         }
-        let layout = Layout::new(field, self.hints.clone()).and_then(Layout::require_shape);
-        let axes = layout.and_then(|layout| layout.axes()).map_err(|error| to_datafusion(error.in_column(field.name())))?;
+        let layout = Layout::new(field, self.hints.clone());
+        let axes = layout.and_then(|layout| layout.require_shape()?.axes()).map_err(|error| to_datafusion(error.in_column(field.name())))?;
         if let Some(shape) = &self.hints.shape {
             let (order, dtype) = (if self.hints.order == Order::F { "F" } else { "C" }, self.hints.dtype.as_ref().map(ToString::to_string));
             return Ok(expr_fn::tensor(values, shape.sizes(), json!({ "order": order, "dtype": dtype })));

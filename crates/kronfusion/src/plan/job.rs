@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchStreamAdapter};
@@ -17,8 +18,30 @@ use super::wrapper::Behaviour;
 #[derive(Debug)]
 pub(super) struct Job {
     slot: RunSlot,
-    batch_rows: Option<usize>,
+    batches: Batches,
     current: Arc<Mutex<Execution>>,
+}
+
+/// What limits the rows that operators gather in a batch.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Batches {
+    /// The rows that fill a batch of a scan, if that is fewer than configured.
+    pub rows: Option<usize>,
+    /// Whether rows may be the states of groups.
+    pub grouped: bool,
+}
+
+impl Batches {
+    /// An aggregate spills and merges whole batches of states, so several must fit in each partition's share.
+    fn limit(self, context: &TaskContext) -> Option<usize> {
+        const STATE_BYTES: usize = 64 << 10;
+        let config = context.session_config();
+        let of_states = match context.memory_pool().memory_limit() {
+            MemoryLimit::Finite(limit) if self.grouped => Some((limit / (16 * config.target_partitions()) / STATE_BYTES).max(4)),
+            _ => None,
+        };
+        self.rows.into_iter().chain(of_states).min().filter(|&rows| rows < config.batch_size())
+    }
 }
 
 #[derive(Debug, Default)]
@@ -29,8 +52,8 @@ struct Execution {
 }
 
 impl Job {
-    pub fn new(slot: RunSlot, batch_rows: Option<usize>) -> Self {
-        Self { slot, batch_rows, current: Arc::default() }
+    pub fn new(slot: RunSlot, batches: Batches) -> Self {
+        Self { slot, batches, current: Arc::default() }
     }
 }
 
@@ -58,11 +81,11 @@ impl Behaviour for Job {
     const NAME: &str = "TensorJobExec";
 
     fn describe(&self) -> String {
-        self.batch_rows.map_or_else(|| "batch_size=default".into(), |rows| format!("batch_size={rows}"))
+        self.batches.rows.map_or_else(|| "batch_size=default".into(), |rows| format!("batch_size={rows}"))
     }
 
     fn fresh(&self) -> Self {
-        Self::new(self.slot.clone(), self.batch_rows)
+        Self::new(self.slot.clone(), self.batches)
     }
 
     fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, mut context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
@@ -76,7 +99,7 @@ impl Behaviour for Job {
         drop(execution);
         let guard = Guard { execution: Arc::clone(&self.current), finished: false };
 
-        if let Some(rows) = self.batch_rows {
+        if let Some(rows) = self.batches.limit(&context) {
             context = Arc::new(TaskContext::new(
                 context.task_id(),
                 context.session_id(),

@@ -5,6 +5,7 @@
 mod job;
 mod locate;
 mod rescan;
+mod stock;
 mod wrapper;
 
 use std::sync::Arc;
@@ -16,9 +17,11 @@ use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::aggregates::{AggregateExec, AggregateOutputMode};
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateOutputMode};
 use datafusion::physical_plan::filter::FilterExec;
+use itertools::Itertools;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
+use stock::{Tags, Untagged};
 use wrapper::Wrapper;
 
 use crate::table::TensorScanExec;
@@ -40,7 +43,7 @@ impl PhysicalOptimizerRule for TensorPlans {
         // Operators gather rows into batches of this many, which for tensors could be gigabytes.
         let configured = config.execution.batch_size.get();
         let batch_rows = scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
-        let (slot, mut bound) = (RunSlot::default(), false);
+        let (slot, mut bound, mut grouped) = (RunSlot::default(), false, false);
         let rewrite = |node: Arc<dyn ExecutionPlan>| {
             if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
                 return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
@@ -49,15 +52,21 @@ impl PhysicalOptimizerRule for TensorPlans {
                 return Ok(if calls_tensor_function(&node)? { Transformed::yes(locate::wrap(node)) } else { Transformed::no(node) });
             };
             bound = true;
-            let calls = aggregate.aggr_expr().iter().map(|call| bind(call, aggregate, &slot)).collect::<Result<Vec<_>>>()?;
-            let mut node = locate::wrap(Arc::new(aggregate.with_new_aggr_exprs(calls)));
+            grouped |= !aggregate.group_expr().is_empty() && aggregate.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>());
+            let raw = aggregate.mode().input_mode() == AggregateInputMode::Raw;
+            let untagged = aggregate.aggr_expr().iter().map(|call| Untagged::of(call, aggregate.input()).filter(|_| raw)).collect_vec();
+            let calls = aggregate.aggr_expr().iter().zip(&untagged).map(|(call, untagged)| bind(call, aggregate, &slot, untagged.as_ref()));
+            let mut node = locate::wrap(Arc::new(aggregate.with_new_aggr_exprs(calls.collect::<Result<Vec<_>>>()?)));
+            if untagged.iter().any(Option::is_some) {
+                node = Wrapper::around(node, Tags::new(untagged.into_iter().flatten().collect()));
+            }
             if aggregate.mode().output_mode() == AggregateOutputMode::Final {
                 node = rescan::wrap(locate::name_groups(node, aggregate, &slot), aggregate, &slot);
             }
             Ok(Transformed::yes(node))
         };
         let plan = plan.transform_up(rewrite).data()?;
-        Ok(if bound || batch_rows.is_some() { Wrapper::around(plan, job::Job::new(slot, batch_rows)) } else { plan })
+        Ok(if bound || batch_rows.is_some() { Wrapper::around(plan, job::Job::new(slot, job::Batches { rows: batch_rows, grouped })) } else { plan })
     }
 }
 
@@ -66,9 +75,9 @@ fn is_ours(call: &AggregateFunctionExpr) -> bool {
 }
 
 /// The same call, using the run in `slot`.
-fn bind(call: &Arc<AggregateFunctionExpr>, aggregate: &AggregateExec, slot: &RunSlot) -> Result<Arc<AggregateFunctionExpr>> {
+fn bind(call: &Arc<AggregateFunctionExpr>, aggregate: &AggregateExec, slot: &RunSlot, untagged: Option<&Untagged>) -> Result<Arc<AggregateFunctionExpr>> {
     let function = call.fun().inner();
-    let estimator = function.downcast_ref::<Estimator>().map(|function| function.bind(slot));
+    let estimator = function.downcast_ref::<Estimator>().map(|function| function.bind(slot, untagged.map(|untagged| Arc::clone(&untagged.field))));
     let Some(bound) = estimator.or_else(|| Some(function.downcast_ref::<TensorAgg>()?.bind(slot))) else { return Ok(Arc::clone(call)) };
     let builder = AggregateExprBuilder::new(Arc::new(bound), call.expressions()).schema(aggregate.input_schema()).alias(call.name());
     let builder = builder.order_by(call.order_bys().to_vec()).with_distinct(call.is_distinct());

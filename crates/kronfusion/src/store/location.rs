@@ -73,12 +73,20 @@ impl Location {
     /// Each comes with its path below the folder, or below the last one in the glob without a wildcard.
     pub async fn objects(&self, runtime: &RuntimeEnv) -> Result<Vec<(Object, String)>> {
         let object = |name: String, meta| Object { place: Self { name, ..self.clone() }, meta };
-        // Hierarchical stores have empty objects for folders.
-        if let Some(meta) = self.head().await?.filter(|meta| meta.size > 0 || self.local.is_some()) {
-            return Ok(vec![(object(self.name.clone(), meta), String::new())]);
-        }
-        if self.name.starts_with("http://") || self.name.starts_with("https://") {
+        let file = || async {
+            // Hierarchical stores have empty objects for folders.
+            let meta = self.head().await?.filter(|meta| meta.size > 0 || self.local.is_some());
+            Ok(Vec::from_iter(meta.map(|meta| (object(self.name.clone(), meta), String::new()))))
+        };
+        let web = self.name.starts_with("http://") || self.name.starts_with("https://");
+        // A name without an extension is mostly a folder, and some servers fail when asked about one.
+        let file_first = web || self.local.is_some() || self.path.extension().is_some();
+        let found = if file_first { file().await? } else { Vec::new() };
+        if web && found.is_empty() {
             return exec_err!("{}: it does not exist, or is empty; over HTTP, give the URL of each file", self.name);
+        }
+        if !found.is_empty() {
+            return Ok(found);
         }
         let wildcard = self.name.find(['*', '?', '[']).filter(|_| !self.local.as_ref().is_some_and(|local| local.exists()));
         let split = wildcard.map_or(self.name.len(), |at| self.name[..at].rfind('/').map_or(0, |slash| slash + 1));
@@ -102,7 +110,8 @@ impl Location {
             let name = if folder.is_empty() { below.clone() } else { format!("{}/{below}", folder.trim_end_matches('/')) };
             matches(&below).then(|| (object(name, meta), below))
         });
-        Ok(found.sorted_by(|a, b| a.1.cmp(&b.1)).collect())
+        let found = found.sorted_by(|a, b| a.1.cmp(&b.1)).collect_vec();
+        if found.is_empty() && !file_first { file().await } else { Ok(found) }
     }
 }
 
@@ -114,6 +123,13 @@ pub(crate) struct Object {
 }
 
 impl Object {
+    /// An object that someone else has found in the store at `url`.
+    pub fn listed(url: &str, store: &Arc<dyn ObjectStore>, meta: &ObjectMeta) -> Self {
+        let local = url.starts_with("file:").then(|| format!("/{}", meta.location).into());
+        let place = Location { name: format!("{url}{}", meta.location), store: Arc::clone(store), path: meta.location.clone(), local };
+        Self { place, meta: meta.clone() }
+    }
+
     pub fn name(&self) -> &str {
         &self.place.name
     }

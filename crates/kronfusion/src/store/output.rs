@@ -112,10 +112,7 @@ impl Output {
     /// Runs a `COPY` so that its target appears whole or not at all. Returns its count of rows.
     pub async fn copy(ctx: &SessionContext, mut copy: CopyTo, overwrite: bool) -> Result<Vec<RecordBatch>> {
         let target = std::mem::take(&mut copy.output_url);
-        let one_file = match copy.options.get("single_file_output") {
-            Some(choice) => choice.trim() == "true",
-            None => !target.ends_with('/') && Path::new(&target).extension().is_some(),
-        };
+        let one_file = !target.ends_with('/') && Path::new(&target).extension().is_some();
         let folder_of = (!one_file || !copy.partition_by.is_empty()).then(|| copy.file_type.get_ext());
         let output = Self::checked(ctx, &target, overwrite, folder_of.as_deref()).await?;
         let stage = output.stage()?;

@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, plan_err};
@@ -27,10 +27,17 @@ use part::Part;
 pub(crate) use scan::TensorScanExec;
 
 use self::cursor::Reading;
+use crate::store::Object;
 
 /// Reads Parquet files, folders, globs or URLs with the fast scan, through the context's object stores.
 pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> Result<DataFrame> {
     ctx.read_table(Arc::new(ParquetTable::open(&ctx.runtime_env(), inputs).await?))
+}
+
+/// A column as some files have it, once they are known to agree on it.
+pub(crate) async fn stored_field(objects: Vec<Object>, column: &str) -> Result<Option<FieldRef>> {
+    let parts = part::read_all(objects.into_iter().map(|object| (object, String::new())).collect(), false).await?;
+    Ok(schema::unite(&parts)?.fields().find(column).map(|(_, field)| Arc::clone(field)))
 }
 
 /// Parquet files as they were when the table was opened.

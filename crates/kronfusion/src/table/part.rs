@@ -4,7 +4,8 @@ use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::{StreamExt, TryStreamExt, stream};
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use kronfusion_arrow::pages::arrow_metadata;
+use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::file::metadata::{FooterTail, ParquetMetaDataReader};
 use percent_encoding::percent_decode_str;
 
@@ -46,13 +47,18 @@ pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<
         let (exists, before) = (!objects.is_empty() || location.local.is_some_and(|local| local.exists()), parts.len());
         // The shell expands data/site=* to several inputs, whose own names then hold the partition.
         let several = inputs.len() > 1;
-        let reads: Vec<_> = objects.into_iter().filter(|(_, below)| !is_marker(below)).map(|(object, below)| read(object, below, several)).collect();
-        parts.extend(stream::iter(reads).buffered(32).try_collect::<Vec<_>>().await?.into_iter().flatten());
+        parts.extend(read_all(objects.into_iter().filter(|(_, below)| !is_marker(below)).collect(), several).await?);
         if parts.len() == before {
             return exec_err!("{input}: {}", if exists { "there is no Parquet file in it" } else { "it does not exist" });
         }
     }
     Ok(parts)
+}
+
+/// Reads the footers of objects, each given with its path below its input.
+pub(super) async fn read_all(objects: Vec<(Object, String)>, whole_names: bool) -> Result<Vec<Part>> {
+    let reads: Vec<_> = objects.into_iter().map(|(object, below)| read(object, below, whole_names)).collect();
+    Ok(stream::iter(reads).buffered(32).try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
 }
 
 /// Whether a path is one that writers use for their own bookkeeping, such as `_SUCCESS` or `.part-0.crc`.
@@ -107,12 +113,7 @@ async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata, String>> 
     if length > tail.len() {
         tail = object.read(size - length as u64..size).await?;
     }
-    let decode = || {
-        let metadata = std::sync::Arc::new(ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?);
-        // Some writers put bytes that are not text in the Arrow schema. The Parquet schema still has the types.
-        let arrow = |skip| ArrowReaderMetadata::try_new(std::sync::Arc::clone(&metadata), ArrowReaderOptions::new().with_skip_arrow_metadata(skip));
-        arrow(false).or_else(|_| arrow(true))
-    };
+    let decode = || arrow_metadata(ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?);
     let decoded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(decode));
     let metadata = match decoded.map_err(|_| exec_datafusion_err!("{}: its footer is damaged", object.name()))? {
         Ok(metadata) => metadata,

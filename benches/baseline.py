@@ -1,0 +1,198 @@
+"""The same jobs in PyArrow and NumPy, in f64, on every core.
+
+    python baseline.py JOB FILE [ARGUMENT]
+
+Prints the seconds that the job took, without the start of the interpreter.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import sklearn.covariance
+from threadpoolctl import threadpool_limits
+
+from tensors import (
+    Array,
+    apply,
+    apply_all,
+    centred,
+    expected_grams,
+    fibre_sum,
+    identity_distance,
+    lasso_residual,
+    mode_grams,
+)
+
+TOL = 1e-6
+POOL = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+
+def chunks(path: str, row_group: int) -> Iterator[Array]:
+    """The samples of a row group, a megabyte or so at a time."""
+    reader = pq.ParquetFile(path)
+    rows = -(-(2**18) // reader.schema_arrow.field("x").type.storage_type.list_size)
+    for batch in reader.iter_batches(batch_size=rows, row_groups=[row_group], columns=["x"], use_threads=False):
+        yield batch["x"].to_numpy_ndarray()
+
+
+def row_groups(path: str) -> range:
+    return range(pq.read_metadata(path).num_row_groups)
+
+
+def grams(path: str) -> list[Array]:
+    """One pass, with sums about the first sample."""
+    n = pq.read_metadata(path).num_rows
+    if n == 1:
+        return mode_grams(centred(next(chunks(path, 0))))
+    origin = next(pq.ParquetFile(path).iter_batches(batch_size=1))["x"].to_numpy_ndarray().astype(float)
+    sizes = origin.shape[1:]
+
+    def scan(row_group: int) -> list[Array]:
+        sums = [np.zeros(sizes), *(np.zeros((d, d)) for d in sizes)]
+        for chunk in chunks(path, row_group):
+            shifted = chunk - origin
+            sums[0] += shifted.sum(axis=0)
+            for mode in range(len(sizes)):
+                sums[mode + 1] += fibre_sum(shifted, mode)
+        return sums
+
+    with threadpool_limits(1):
+        cells, *products = map(sum, zip(*POOL.map(scan, row_groups(path)), strict=True))
+    drift = mode_grams(np.asarray(cells)[None] / n)
+    return [np.asarray(total) * d / (n * origin.size) - s for total, d, s in zip(products, sizes, drift, strict=True)]
+
+
+def flip_flop(path: str) -> list[Array]:
+    """Cyclic flip-flop on chunks in memory."""
+    held = [chunk for group in POOL.map(lambda group: list(chunks(path, group)), row_groups(path)) for chunk in group]
+    n = sum(len(chunk) for chunk in held)
+    mean = np.add.reduce(list(POOL.map(lambda chunk: chunk.sum(axis=0, dtype=float), held))) / n
+    centre = mean if n > 1 else mean.mean()
+    held = list(POOL.map(lambda chunk: chunk - centre, held))
+    with threadpool_limits(1 if len(held) > 1 else None):
+        return whiten_in_turn(held, POOL.map)
+
+
+def whiten_in_turn(held: list[Array], each: Callable[..., Iterator[Array]] = map) -> list[Array]:
+    """Whitens centred chunks in place, one mode a step, until all modes but the last one updated are white."""
+    sizes, values = held[0].shape[1:], sum(chunk.size for chunk in held)
+    roots, residuals = [np.identity(d) for d in sizes], list[float]()
+    update = roots[-1]
+
+    def visit(at: int) -> Array:
+        if residuals:
+            held[at] = apply(update, held[at], (mode - 1) % len(sizes))
+        return fibre_sum(held[at], mode)
+
+    while len(residuals) < len(sizes) or max(residuals[len(residuals) + 1 - len(sizes) :], default=0) > TOL:
+        mode = len(residuals) % len(sizes)
+        gram = np.asarray(sum(each(visit, range(len(held))))) * (sizes[mode] / values)
+        update = np.linalg.inv(np.linalg.cholesky(gram))
+        roots[mode] = update @ roots[mode]
+        residuals.append(identity_distance(gram))
+    return [root.T @ root for root in roots]
+
+
+def load(path: str) -> Array:
+    return np.asarray(pq.read_table(path)["x"].combine_chunks().to_numpy_ndarray())
+
+
+def teralasso(path: str, penalties: str) -> list[Array]:
+    """TG-ISTA, the published method, with alternating Barzilai-Borwein steps. The mean is zero."""
+    s, rho = mode_grams(load(path).astype(float, copy=False)), [float(value) for value in penalties.split(",")]
+    modes, variance = range(len(s)), float(s[0].trace()) / len(s[0])
+
+    def inner(a: list[Array], b: list[Array]) -> float:
+        return sum(float(np.vdot(a[k], b[k])) / len(a[k]) for k in modes)
+
+    def direction(gradient: list[Array]) -> list[Array]:
+        """All modes share the trace, so each takes its part of that component."""
+        shared = [g.copy() for g in gradient]
+        for g in shared:
+            g.flat[:: len(g) + 1] -= (1 - 1 / len(s)) * g.trace() / len(g)
+        return shared
+
+    def threshold(matrix: Array, size: float) -> Array:
+        excess = matrix.clip(-size, size)
+        excess.flat[:: len(excess) + 1] = 0
+        return matrix - excess  # type: ignore[no-any-return]
+
+    def assess(x: list[Array]) -> tuple[float, list[Array]]:
+        if (expected := expected_grams(x)) is None:
+            return np.inf, []
+        penalty = sum(rho[k] * (np.abs(x[k]).sum() - np.abs(x[k].diagonal()).sum()) / len(x[k]) for k in modes)
+        return inner(s, x) + penalty - expected[1], [s[k] - expected[0][k] for k in modes]
+
+    x, length, long_step = [np.identity(len(gram)) / (len(s) * variance) for gram in s], variance**-2, True
+    objective, gradient = assess(x)
+    while max(lasso_residual(x[k], gradient[k], s[k], rho[k]) for k in modes) > TOL:
+        descent = direction(gradient)
+        trial = [threshold(x[k] - length * descent[k], length * rho[k]) for k in modes]
+        step, (reached, slope) = [trial[k] - x[k] for k in modes], assess(trial)
+        if reached > objective - 1e-4 * inner(step, step) / length + 1e-14:
+            length /= 2
+            continue
+        turn = [slope[k] - gradient[k] for k in modes]
+        bend = inner(step, turn)
+        length = inner(step, step) / bend if long_step else bend / inner(turn, direction(turn))
+        x, objective, gradient, long_step = trial, reached, slope, not long_step
+    return x
+
+
+def graphical_lasso(path: str, rho: str) -> None:
+    # Its tolerance is on the duality gap. These settings just reach a residual of 1e-6 on the benchmark.
+    precision = sklearn.covariance.graphical_lasso(mode_grams(load(path))[0], float(rho), tol=1e-5, enet_tol=1e-7)[1]
+    np.save(f"{path}.npy", precision)
+
+
+def groups(path: str) -> list[list[Array]]:
+    """A loop over the groups of the column `g`, leaving out those without an estimate."""
+    table = pq.read_table(path).sort_by("g")
+    samples, keys = table["x"].combine_chunks().to_numpy_ndarray(), table["g"].to_numpy()
+    models = []
+    for members in np.split(samples, np.flatnonzero(np.diff(keys)) + 1):
+        try:
+            models.append(whiten_in_turn([centred(members)]))
+        except np.linalg.LinAlgError:
+            continue
+    return models
+
+
+def score(path: str, model_path: str) -> None:
+    model = pq.read_table(model_path)["model"][0].as_py()
+    roots = [
+        np.linalg.cholesky(np.reshape(f, (d, d)), upper=True)
+        for f, d in zip(model["precision"], model["shape"], strict=True)
+    ]
+    mean = np.reshape(model["mean"], model["shape"])
+    peak = mean.size * (sum(np.log(root.diagonal()).mean() for root in roots) - np.log(2 * np.pi) / 2)
+
+    def squares(row_group: int) -> Array:
+        white = (apply_all(roots, chunk - mean).reshape(len(chunk), -1) for chunk in chunks(path, row_group))
+        return np.concatenate([np.einsum("ij,ij->i", rows, rows) for rows in white])
+
+    with threadpool_limits(1):
+        squared = np.concatenate(list(POOL.map(squares, row_groups(path))))
+    pq.write_table(pa.table({"log_likelihood": peak - squared / 2, "mahalanobis": np.sqrt(squared)}), f"{path}.scores")
+
+
+def reshaped(path: str, shape: str) -> list[Array]:
+    """The Grams of a wide or a long table, which Polars turns into an array first."""
+    frame = pl.read_parquet(path)
+    cells = frame.sort(frame.columns[:-1])["value"].to_numpy() if "value" in frame else frame.to_numpy(order="c")
+    return mode_grams(centred(cells.reshape(-1, *map(int, shape.split(",")))))
+
+
+if __name__ == "__main__":
+    jobs: list[Callable[..., object]] = [grams, flip_flop, teralasso, graphical_lasso, groups, score, reshaped]
+    job = next(job for job in jobs if job.__name__ == sys.argv[1])
+    began = time.perf_counter()
+    job(*sys.argv[2:])
+    print(time.perf_counter() - began)

@@ -1,0 +1,21 @@
+"""Runs the benchmarks that are named, or `speed`. Start it with benches/run."""
+
+import argparse
+from pathlib import Path
+
+from choice import choice
+from harness import Bench
+from jobs import jobs
+from layouts import layouts
+from speed import speed, variety
+
+if __name__ == "__main__":
+    suites = {suite.__name__: suite for suite in (speed, variety, layouts, jobs, choice)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--binary", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True, help="where the inputs are kept between runs")
+    parser.add_argument("suites", nargs="*", default="speed", choices=suites)
+    arguments = parser.parse_args()
+    arguments.data.mkdir(parents=True, exist_ok=True)
+    for name in [arguments.suites] if isinstance(arguments.suites, str) else arguments.suites:
+        suites[name](Bench(arguments.binary, arguments.data))

@@ -1,0 +1,92 @@
+"""From Parquet to Grams, to the MLE and to TeraLasso, beside the baseline."""
+
+import math
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import inputs
+from harness import Bench, baseline, compared, geometric_mean, header, require, require_grams, row
+from inputs import Workload
+from tensors import centred, mode_grams, product_residual, sum_residual
+
+TOL = 1.05e-6
+Ratios = dict[str, float]
+
+
+def describe(workload: Workload) -> str:
+    return f"{workload.name} ({workload.n:,} of {'x'.join(map(str, workload.shape))})"
+
+
+def peak_rate() -> float:
+    """The multiply-adds a second that all cores reach on numbers in registers."""
+    command = ["cargo", "bench", "--quiet", "--package", "kronfusion-core", "--bench", "peak"]
+    return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def scans(bench: Bench, workloads: list[Workload]) -> tuple[Ratios, Ratios]:
+    peak, cores = peak_rate(), len(os.sched_getaffinity(0))
+    names = ["NumPy", "ours", "ratio"]
+    title = f"Seconds to Grams, and then to the MLE (peak: {peak / 1e9:.0f} billion multiply-adds a second)"
+    header(title, "workload", *names, "of peak", f"{cores} threads over 1", *names)
+    grams: Ratios = {}
+    fits: Ratios = {}
+    for workload in workloads:
+        path = workload.file(bench.data)
+        samples = centred(inputs.read(path))
+        command = ["grams", path, *["--mean", "grand"] * (workload.n == 1)]
+        serial, scan = bench.ours(*command, "--threads", 1), (bench.ours(*command), baseline("grams", path))
+        require_grams(bench.result("grams")["matrices"], mode_grams(samples), workload.name)
+        fit = bench.ours("fit", path), baseline("flip_flop", path)
+        require(product_residual(bench.result("model")["matrices"], samples) <= TOL, f"the MLE of {workload.name}")
+        share = samples.size * sum(d + 1 for d in workload.shape) / 2 / scan[0] / peak
+        row(describe(workload), *compared(*scan), f"{share:.0%}", f"{serial / scan[0]:.2f}x", *compared(*fit))
+        grams[workload.name], fits[workload.name] = scan[1] / scan[0], fit[1] / fit[0]
+    row("geometric mean", "", "", geometric_mean([*grams.values()]), *[""] * 4, geometric_mean([*fits.values()]))
+    return grams, fits
+
+
+def teralasso(bench: Bench, workload: Workload, job: str) -> tuple[float, float]:
+    path = workload.file(bench.data)
+    samples = inputs.read(path)
+    rho = inputs.penalties(samples)
+    flag = ",".join(map(repr, rho))
+    times = bench.ours("fit", path, "--method", "teralasso", "--mean", "zero", "--rho", flag), baseline(job, path, flag)
+    grams = mode_grams(samples)
+    require(sum_residual(bench.result("model")["matrices"], grams, rho) <= TOL, f"TeraLasso on {workload.name}")
+    reached = f"; scikit-learn, to {sum_residual([np.load(f'{path}.npy')], grams, rho):.0e}" if len(rho) == 1 else ""
+    row(describe(workload) + reached, *compared(*times))
+    return times
+
+
+def speed(bench: Bench) -> None:
+    grams, fits = scans(bench, inputs.SCANS)
+    header("Seconds to TeraLasso", "workload", "NumPy", "ours", "ratio")
+    times = {workload.name: teralasso(bench, workload, "teralasso") for workload in inputs.SOLVES}
+    solves = {name: theirs / ours for name, (ours, theirs) in times.items()}
+    row("geometric mean", "", "", geometric_mean([*solves.values()]))
+    teralasso(bench, Workload("order-1", (1000,), 2000, "random"), "graphical_lasso")
+    chart(
+        {"Parquet to Grams": grams, "Parquet to the MLE": fits, "Parquet to TeraLasso": solves},
+        bench.data / "speed.png",
+    )
+
+
+def variety(bench: Bench) -> None:
+    scans(bench, inputs.VARIETY)
+
+
+def chart(jobs: dict[str, Ratios], path: Path) -> None:
+    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    longest = math.ceil(1.2 * max(max(ratios.values()) for ratios in jobs.values()))
+    for axes, (title, ratios) in zip(figure.subplots(1, len(jobs)), jobs.items(), strict=True):
+        axes.bar_label(axes.barh([*ratios], [*ratios.values()], color="#3b6ea5"), fmt="%.1fx", padding=2)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=title, xlim=(0, longest), xlabel="times faster than NumPy")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+    print(f"\nThe chart is in {path}")

@@ -1,0 +1,7 @@
+//! The mathematics against dense p × p algebra, optimality conditions and invariances.
+
+mod dense;
+mod flip_flop;
+mod grams;
+mod models;
+mod sparse;
