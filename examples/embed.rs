@@ -16,7 +16,8 @@ pub async fn main() -> Result<(), Box<dyn std::error::Error>> {
     // Any DataFrame with a tensor column will do. This one has the fast scan behind it.
     let trials = kronfusion::read_parquet(&ctx, &[TRIALS]).await?;
     let model = expr_fn::teralasso(col("x"), json!({ "edges": [5, 7] }));
-    let batches = trials.filter(col("site").eq(lit("north")))?.aggregate(vec![], vec![model])?.collect().await?;
+    let batches =
+        trials.filter(col("site").eq(lit("north")))?.aggregate(vec![], vec![model])?.collect().await?;
 
     let fit = Fit::from_row(batches[0].column(0), 0)?.ok_or("there are no samples")?;
     for edge in fit.model()?.edges(Some(0), 5) {

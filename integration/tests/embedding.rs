@@ -18,14 +18,25 @@ fn fit(batches: Vec<RecordBatch>) -> Fit {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn register_keeps_the_context_and_works_on_every_source() {
-    let ctx = SessionContext::new_with_config(SessionConfig::new().with_target_partitions(3).with_batch_size(11));
+    let ctx =
+        SessionContext::new_with_config(SessionConfig::new().with_target_partitions(3).with_batch_size(11));
     let (scratch, values) = (Scratch::new(), drifting(&[3, 4], 200));
     let batch = tensors(&[3, 4], values.clone(), Width::F64);
-    ctx.register_table("memory", Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch.slice(0, 70)], vec![batch.slice(70, 130)]]).unwrap())).unwrap();
+    ctx.register_table(
+        "memory",
+        Arc::new(
+            MemTable::try_new(batch.schema(), vec![vec![batch.slice(0, 70)], vec![batch.slice(70, 130)]])
+                .unwrap(),
+        ),
+    )
+    .unwrap();
     let (id, rules) = (ctx.session_id(), ctx.state().physical_optimizers().len());
     kronfusion::register(&ctx);
     kronfusion::register(&ctx);
-    assert_eq!((ctx.state().session_id(), ctx.copied_config().batch_size(), ctx.state().physical_optimizers().len()), (&*id, 11, rules + 1));
+    assert_eq!(
+        (ctx.state().session_id(), ctx.copied_config().batch_size(), ctx.state().physical_optimizers().len()),
+        (&*id, 11, rules + 1)
+    );
 
     scratch.write("samples.parquet", &batch, 64);
     let path = scratch.path("samples.parquet").display().to_string();
@@ -34,16 +45,28 @@ async fn register_keeps_the_context_and_works_on_every_source() {
     ctx.register_parquet("untagged", &path, ParquetReadOptions::default()).await.unwrap();
     ctx.register_table("ours", kronfusion::read_parquet(&ctx, &[&path]).await.unwrap().into_view()).unwrap();
 
-    let expected = flip_flop(&Samples::new(Shape::new([3, 4]).unwrap(), values).unwrap(), &Options::default()).unwrap();
-    for query in ["(x) FROM memory", "(x) FROM stock", "(x) FROM untagged WHERE id >= 0", "(tensor(x, [3, 4])) FROM untagged", "(x) FROM ours"] {
+    let expected =
+        flip_flop(&Samples::new(Shape::new([3, 4]).unwrap(), values).unwrap(), &Options::default()).unwrap();
+    for query in [
+        "(x) FROM memory",
+        "(x) FROM stock",
+        "(x) FROM untagged WHERE id >= 0",
+        "(tensor(x, [3, 4])) FROM untagged",
+        "(x) FROM ours",
+    ] {
         let found = fit(ctx.sql(&format!("SELECT flip_flop{query}")).await.unwrap().collect().await.unwrap());
-        assert!(found.n == 200 && found.model().unwrap().thompson(expected.model().unwrap()).unwrap() < 1e-5, "{query}");
+        assert!(
+            found.n == 200 && found.model().unwrap().thompson(expected.model().unwrap()).unwrap() < 1e-5,
+            "{query}"
+        );
     }
 
     // The stock scan would merge these.
     scratch.write("mixed/a.parquet", &batch, 64);
     scratch.write("mixed/b.parquet", &tensors(&[4, 3], drifting(&[4, 3], 20), Width::F64), 64);
-    ctx.register_parquet("mixed", scratch.path("mixed").to_str().unwrap(), ParquetReadOptions::default()).await.unwrap();
+    ctx.register_parquet("mixed", scratch.path("mixed").to_str().unwrap(), ParquetReadOptions::default())
+        .await
+        .unwrap();
     let error = async { ctx.sql("SELECT flip_flop(x) FROM mixed").await?.collect().await }.await.unwrap_err();
     assert!(error.to_string().contains("3x4 and 4x3"), "{error}");
 }
@@ -51,16 +74,29 @@ async fn register_keeps_the_context_and_works_on_every_source() {
 #[tokio::test(flavor = "multi_thread")]
 async fn dataframes_have_the_same_functions() {
     let (scratch, ctx) = (Scratch::new(), kronfusion::session());
-    let trials = kronfusion::read_parquet(&ctx, &[scratch.path("trials.parquet").to_str().unwrap()]).await.unwrap();
-    let models = vec![expr_fn::flip_flop(col("x"), json!({})).alias("dense"), expr_fn::tlasso(col("x"), json!({"rho": 0})).alias("free")];
-    let distance = trials.aggregate(vec![], models).unwrap().select([expr_fn::thompson(col("dense"), col("free"))]).unwrap();
+    let trials =
+        kronfusion::read_parquet(&ctx, &[scratch.path("trials.parquet").to_str().unwrap()]).await.unwrap();
+    let models = vec![
+        expr_fn::flip_flop(col("x"), json!({})).alias("dense"),
+        expr_fn::tlasso(col("x"), json!({"rho": 0})).alias("free"),
+    ];
+    let distance = trials
+        .aggregate(vec![], models)
+        .unwrap()
+        .select([expr_fn::thompson(col("dense"), col("free"))])
+        .unwrap();
     assert!(distance.collect().await.unwrap()[0].column(0).as_primitive::<Float64Type>().value(0) < 1e-4);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_joined_model_is_packed_below_the_join() {
     let (scratch, ctx) = (Scratch::new(), kronfusion::session());
-    ctx.sql(&format!("CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{}'", scratch.path("trials.parquet").display())).await.unwrap();
+    ctx.sql(&format!(
+        "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{}'",
+        scratch.path("trials.parquet").display()
+    ))
+    .await
+    .unwrap();
     ctx.sql("CREATE TABLE m AS SELECT site, flip_flop(x) AS model FROM t GROUP BY site").await.unwrap();
     for query in [
         "SELECT mahalanobis(x, model) FROM t JOIN m USING (site)",

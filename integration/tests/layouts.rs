@@ -28,16 +28,40 @@ const LONG: &str = "SELECT 't' || id AS trial, CASE WHEN k <= 3 THEN 'left' ELSE
 fn every_layout_gives_the_same_grams_and_inspect_says_how() {
     let (scratch, expected) = samples();
     let cases = [
-        ("SELECT [[x[1], x[2], x[3]], [x[4], x[5], x[6]]] AS nested FROM $", "", "nested lists of Float64, shape 2x3"),
-        ("SELECT [x[1], x[4], x[2], x[5], x[3], x[6]] AS flat FROM $", "--shape 2,3 --order F", "6 values in the first row; --shape is missing"),
-        ("SELECT x[1] AS c1, x[2] AS c2, x[3] AS c3, id, x[4] AS c4, x[5] AS c5, x[6] AS c10 FROM $", "--columns c* --shape 2,3", "--columns 'c[0-9]*'"),
-        ("SELECT [x[1], x[2], x[3]] AS acc_y, [x[4], x[5], x[6]] AS acc_x FROM $", "--columns acc_*", "--columns 'acc_*'"),
+        (
+            "SELECT [[x[1], x[2], x[3]], [x[4], x[5], x[6]]] AS nested FROM $",
+            "",
+            "nested lists of Float64, shape 2x3",
+        ),
+        (
+            "SELECT [x[1], x[4], x[2], x[5], x[3], x[6]] AS flat FROM $",
+            "--shape 2,3 --order F",
+            "6 values in the first row; --shape is missing",
+        ),
+        (
+            "SELECT x[1] AS c1, x[2] AS c2, x[3] AS c3, id, x[4] AS c4, x[5] AS c5, x[6] AS c10 FROM $",
+            "--columns c* --shape 2,3",
+            "--columns 'c[0-9]*'",
+        ),
+        (
+            "SELECT [x[1], x[2], x[3]] AS acc_y, [x[4], x[5], x[6]] AS acc_x FROM $",
+            "--columns acc_*",
+            "--columns 'acc_*'",
+        ),
         ("SELECT x AS \"My X\", x AS other FROM $", "--column 'My X'", "--column 'My X'"),
-        (&format!("{LONG} ORDER BY v"), "--sample trial --modes side,lag --value v", "--sample COL --modes COL,… --value v"),
+        (
+            &format!("{LONG} ORDER BY v"),
+            "--sample trial --modes side,lag --value v",
+            "--sample COL --modes COL,… --value v",
+        ),
     ];
     for (number, (query, flags, advice)) in cases.into_iter().enumerate() {
         copy(&scratch, query, &format!("{number}.parquet"));
-        assert_close(&scratch.json(&format!("grams {number}.parquet {flags}"))[0]["grams"]["gram"], &expected, 1e-12);
+        assert_close(
+            &scratch.json(&format!("grams {number}.parquet {flags}"))[0]["grams"]["gram"],
+            &expected,
+            1e-12,
+        );
         let report = scratch.ok(&format!("inspect {number}.parquet"));
         assert!(report.contains(advice), "{report}");
     }
@@ -45,7 +69,11 @@ fn every_layout_gives_the_same_grams_and_inspect_says_how() {
     assert_eq!(long["grams"]["labels"], json!([["left", "right"], ["-50", "-5", "40"]]));
     scratch.fails(1, "fit 4.parquet", &["My X, other", "--column"]);
     scratch.fails(1, "fit 1.parquet", &["1.parquet", "\"flat\"", "--shape"]);
-    scratch.fails(1, "fit 1.parquet --shape 2,2", &["1.parquet, row 1", "\"flat\"", "6 values, but shape 2x2 has 4"]);
+    scratch.fails(
+        1,
+        "fit 1.parquet --shape 2,2",
+        &["1.parquet, row 1", "\"flat\"", "6 values, but shape 2x2 has 4"],
+    );
 
     let report = scratch.ok("inspect 1.parquet --shape 2,3 --where \"flat[1] > 0\"");
     scratch.ok(report.lines().last().unwrap().trim().strip_prefix("kronfusion ").unwrap());
@@ -55,18 +83,34 @@ fn every_layout_gives_the_same_grams_and_inspect_says_how() {
 fn a_folder_is_read_as_writers_leave_it() {
     let (scratch, expected) = samples();
     let narrow = "tensor(arrow_cast(x, 'FixedSizeList(6, Float32)'), [2, 3]) AS x";
-    copy(&scratch, &format!("SELECT {narrow}, id FROM $ WHERE id < 8"), "été 2024/site=a%2Fb/year=2023/000000_0");
+    copy(
+        &scratch,
+        &format!("SELECT {narrow}, id FROM $ WHERE id < 8"),
+        "été 2024/site=a%2Fb/year=2023/000000_0",
+    );
     copy(&scratch, "SELECT * FROM $ WHERE id >= 8 AND id < 20", "été 2024/site=c/year=2024/part 1.parquet");
-    copy(&scratch, "SELECT * FROM $ WHERE id >= 20", "été 2024/site=__HIVE_DEFAULT_PARTITION__/year=2024/part.parquet");
+    copy(
+        &scratch,
+        "SELECT * FROM $ WHERE id >= 20",
+        "été 2024/site=__HIVE_DEFAULT_PARTITION__/year=2024/part.parquet",
+    );
     copy(&scratch, "SELECT id FROM $ WHERE id < 0", "été 2024/site=a/year=2022/empty.parquet");
-    for (name, contents) in [("_SUCCESS", ""), (".part.parquet.crc", "crc"), ("README.md", "# Data"), ("_temporary/part.parquet", "half")] {
+    for (name, contents) in [
+        ("_SUCCESS", ""),
+        (".part.parquet.crc", "crc"),
+        ("README.md", "# Data"),
+        ("_temporary/part.parquet", "half"),
+    ] {
         fs::write(scratch.path(&format!("été 2024/{name}")), contents).unwrap();
     }
     assert_close(&scratch.json("grams 'été 2024'")[0]["grams"]["gram"], &expected, 1e-12);
     assert_eq!(scratch.json("grams 'été */site=*/*/*.parquet'")[0]["grams"]["n"], 16);
     assert_eq!(scratch.json("grams 'été 2024' --where 'year > 2023 AND id < 22'")[0]["grams"]["n"], 14);
     let groups = scratch.json("grams 'été 2024' --group-by site");
-    assert_eq!(groups.iter().map(|group| json!([group["site"], group["grams"]["n"]])).collect::<Value>(), json!([[null, 4], ["a/b", 8], ["c", 12]]));
+    assert_eq!(
+        groups.iter().map(|group| json!([group["site"], group["grams"]["n"]])).collect::<Value>(),
+        json!([[null, 4], ["a/b", 8], ["c", 12]])
+    );
 
     let plan = scratch.ok("sql \"EXPLAIN FORMAT INDENT SELECT x FROM 'samples.parquet' WHERE id >= 20; \
                            EXPLAIN FORMAT INDENT SELECT x FROM 'été 2024' WHERE year = 2023\"");
@@ -82,7 +126,12 @@ fn a_bad_part_is_named_and_never_skipped() {
         scratch.fails(1, &format!("grams {folder} -o grams.parquet"), &[&["part-1"], says].concat());
     };
     let scrambled = [&good[..4], &[0xff; 400], &good[404..]].concat();
-    for (folder, bytes, cause) in [("a", &good[..500], "cut short"), ("b", b"", "empty"), ("c", b"id,x\n1,2\n", "not Parquet"), ("d", &scrambled, "damaged")] {
+    for (folder, bytes, cause) in [
+        ("a", &good[..500], "cut short"),
+        ("b", b"", "empty"),
+        ("c", b"id,x\n1,2\n", "not Parquet"),
+        ("d", &scrambled, "damaged"),
+    ] {
         fs::write(scratch.path(&format!("{folder}/part-1.parquet")), bytes).unwrap();
         check(folder, &[cause]);
     }
@@ -110,10 +159,22 @@ fn a_long_table_names_the_sample_at_fault() {
     let flags = "--sample trial --modes side,lag --value v";
     let cell = "trial = 't7' AND side = 'right' AND lag = -5";
     copy(&scratch, LONG, "long.parquet");
-    scratch.fails(1, &format!("grams long.parquet {flags} --where \"NOT ({cell})\""), &["trial = t7 lacks cell [2, 2]"]);
+    scratch.fails(
+        1,
+        &format!("grams long.parquet {flags} --where \"NOT ({cell})\""),
+        &["trial = t7 lacks cell [2, 2]"],
+    );
     copy(&scratch, &format!("SELECT * FROM 'long.parquet' WHERE {cell}"), "extra.parquet");
-    scratch.fails(1, &format!("grams long.parquet extra.parquet {flags}"), &["trial = t7 has cell [2, 2] more than once"]);
-    copy(&scratch, &format!("SELECT trial, side, lag, CASE WHEN NOT ({cell}) THEN v END AS v FROM 'long.parquet'"), "holed.parquet");
+    scratch.fails(
+        1,
+        &format!("grams long.parquet extra.parquet {flags}"),
+        &["trial = t7 has cell [2, 2] more than once"],
+    );
+    copy(
+        &scratch,
+        &format!("SELECT trial, side, lag, CASE WHEN NOT ({cell}) THEN v END AS v FROM 'long.parquet'"),
+        "holed.parquet",
+    );
     scratch.fails(1, &format!("grams holed.parquet {flags}"), &["holed.parquet, row", "\"v\"", "null"]);
     assert!(scratch.ok(&format!("grams holed.parquet {flags} --missing drop")).contains("n = 23 (1 dropped"));
 }

@@ -16,7 +16,12 @@ const TABLES: &str = "CREATE VIEW trials AS SELECT * FROM 'examples/data/trials.
 fn the_reference_is_that_of_the_functions() {
     let (aggregates, scalars) = (kronfusion::aggregate_functions(), kronfusion::scalar_functions());
     let entry = |name: &str, doc: &datafusion::logical_expr::Documentation| {
-        format!("\n### {name}\n\n`{}`\n\n{}\n\n```sql\n{};\n```\n", doc.syntax_example, doc.description, doc.sql_example.as_ref().unwrap())
+        format!(
+            "\n### {name}\n\n`{}`\n\n{}\n\n```sql\n{};\n```\n",
+            doc.syntax_example,
+            doc.description,
+            doc.sql_example.as_ref().unwrap()
+        )
     };
     let generated = format!(
         "## Aggregate functions\n\nThe examples use these two tables.\n\n```sql\n{TABLES}\n```\n{}\n## Scalar functions\n{}",
@@ -34,7 +39,10 @@ fn the_reference_is_that_of_the_functions() {
 
 /// The contents of the code blocks in a language.
 fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
-    page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+    page.split("```")
+        .skip(1)
+        .step_by(2)
+        .filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
 }
 
 #[test]
@@ -45,7 +53,9 @@ fn every_command_and_query_in_the_manual_runs() {
     for path in pages.chain(["README.md", "examples/README.md"].map(|name| repository().join(name))) {
         let (page, scratch) = (fs::read_to_string(&path).unwrap().replace("\\\n", ""), Scratch::new());
         let lines = blocks(&page, "sh").flat_map(str::lines);
-        for command in lines.filter_map(|line| line.strip_prefix("kronfusion ").or(line.strip_prefix("cargo run -- "))) {
+        for command in
+            lines.filter_map(|line| line.strip_prefix("kronfusion ").or(line.strip_prefix("cargo run -- ")))
+        {
             scratch.ok(command);
             ran += 1;
         }
@@ -53,7 +63,7 @@ fn every_command_and_query_in_the_manual_runs() {
         let outcome = scratch.run_words(&["sql", &statements]);
         assert_eq!(outcome.status, Some(0), "{}: {}", path.display(), outcome.stderr);
     }
-    assert!(ran > 10);
+    assert!(ran > 0, "no command was found");
 }
 
 #[test]

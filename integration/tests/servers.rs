@@ -14,7 +14,9 @@ pub const KEY: &str = "TESTKEYID";
 pub const SECRET: &str = "test-secret-value";
 
 /// Serves each connection on a task of the current runtime, given its number.
-async fn serve<F: Future<Output: Send> + Send + 'static>(handle: impl Fn(usize, TcpStream) -> F + Send + 'static) -> SocketAddr {
+async fn serve<F: Future<Output: Send> + Send + 'static>(
+    handle: impl Fn(usize, TcpStream) -> F + Send + 'static,
+) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
@@ -49,14 +51,19 @@ async fn relay(upstream: SocketAddr, turn: usize, client: TcpStream) -> std::io:
     let (mut client, mut head) = (BufReader::new(client), String::new());
     while client.read_line(&mut head).await? > 2 {}
     match turn {
-        0 => return client.write_all(b"HTTP/1.1 503 Slow Down\r\ncontent-length: 0\r\nconnection: close\r\n\r\n").await,
+        0 => {
+            return client
+                .write_all(b"HTTP/1.1 503 Slow Down\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
+                .await;
+        }
         5 => return client.get_ref().set_zero_linger(),
         _ => {}
     }
     // One request a connection, so that each has its turn.
     let mut server = TcpStream::connect(upstream).await?;
     server.write_all(head.replacen("\r\n", "\r\nconnection: close\r\n", 1).as_bytes()).await?;
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+    let length =
+        head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
     tokio::io::copy(&mut (&mut client).take(length), &mut server).await?;
     let mut reply = Vec::new();
     server.read_to_end(&mut reply).await?;

@@ -27,8 +27,11 @@ impl AsyncDB for Database {
 
 fn rows(batch: &RecordBatch) -> Vec<Vec<String>> {
     let options = FormatOptions::default().with_null("NULL");
-    let columns: Vec<_> = batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
-    (0..batch.num_rows()).map(|row| columns.iter().map(|column| column.value(row).to_string()).collect()).collect()
+    let columns: Vec<_> =
+        batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
+    (0..batch.num_rows())
+        .map(|row| columns.iter().map(|column| column.value(row).to_string()).collect())
+        .collect()
 }
 
 async fn run(name: &str) {
@@ -44,7 +47,8 @@ async fn run(name: &str) {
         let script = script.replace("SCRATCH/", scratch.path("x").to_str().unwrap().trim_end_matches('x'));
         let mut failures = Vec::new();
         for record in sqllogictest::parse_with_name(&script, name).unwrap() {
-            failures.extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
+            failures
+                .extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
         }
         assert!(failures.is_empty(), "with {partitions} partitions:\n{}", failures.join("\n"));
     }

@@ -49,7 +49,11 @@ impl Scratch {
     }
 
     pub fn entries(&self) -> Vec<String> {
-        fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).sorted().collect()
+        fs::read_dir(&self.folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .sorted()
+            .collect()
     }
 
     /// The command line, with nothing of this process's environment.
@@ -61,7 +65,11 @@ impl Scratch {
 
     pub fn run_words(&self, words: &[impl AsRef<std::ffi::OsStr>]) -> Ran {
         let output = self.command(words).output().unwrap();
-        Ran { status: output.status.code(), stdout: String::from_utf8(output.stdout).unwrap(), stderr: String::from_utf8(output.stderr).unwrap() }
+        Ran {
+            status: output.status.code(),
+            stdout: String::from_utf8(output.stdout).unwrap(),
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
     }
 
     pub fn run(&self, line: &str) -> Ran {
@@ -78,13 +86,19 @@ impl Scratch {
     /// Asserts that a command ends with this status, says these things, and writes nothing.
     pub fn fails(&self, status: i32, line: &str, says: &[&str]) -> String {
         let (before, ran) = (self.entries(), self.run(&format!("{line} --quiet")));
-        assert!(ran.status == Some(status) && says.iter().all(|words| ran.stderr.contains(words)), "{line}: {ran:?}");
+        assert!(
+            ran.status == Some(status) && says.iter().all(|words| ran.stderr.contains(words)),
+            "{line}: {ran:?}"
+        );
         assert_eq!(self.entries(), before, "{line}");
         ran.stderr
     }
 
     pub fn json(&self, line: &str) -> Vec<Value> {
-        self.ok(&format!("{line} --format json")).lines().map(|row| serde_json::from_str(row).unwrap()).collect()
+        self.ok(&format!("{line} --format json"))
+            .lines()
+            .map(|row| serde_json::from_str(row).unwrap())
+            .collect()
     }
 
     /// The rows of all results of some statements.
@@ -93,8 +107,13 @@ impl Scratch {
     }
 
     pub fn write(&self, name: &str, batch: &RecordBatch, row_group: usize) {
-        let properties = WriterProperties::builder().set_max_row_group_row_count(Some(row_group)).set_dictionary_enabled(false).build();
-        let mut writer = ArrowWriter::try_new(File::create(self.path(name)).unwrap(), batch.schema(), Some(properties)).unwrap();
+        let properties = WriterProperties::builder()
+            .set_max_row_group_row_count(Some(row_group))
+            .set_dictionary_enabled(false)
+            .build();
+        let mut writer =
+            ArrowWriter::try_new(File::create(self.path(name)).unwrap(), batch.schema(), Some(properties))
+                .unwrap();
         writer.write(batch).unwrap();
         writer.close().unwrap();
     }
@@ -103,7 +122,13 @@ impl Scratch {
 /// Values that drift from one product model to another, and so fit neither.
 pub fn drifting(sizes: &[usize], n: usize) -> Vec<f64> {
     let shape = Shape::new(sizes.iter().copied()).unwrap();
-    let draw = |graph: Graph, first: u64| graph.model(Kind::Product, shape.clone().into(), 0).unwrap().sample(&(first..).take(n).collect_vec()).unwrap();
+    let draw = |graph: Graph, first: u64| {
+        graph
+            .model(Kind::Product, shape.clone().into(), 0)
+            .unwrap()
+            .sample(&(first..).take(n).collect_vec())
+            .unwrap()
+    };
     let (early, late) = (draw(Graph::Chain, 0), draw(Graph::Random, 1 << 32));
     let share = |at: usize| at as f64 / early.len() as f64;
     (0..early.len()).map(|at| (1.0 - share(at)) * early[at] + share(at) * late[at] + 3.0).collect()
@@ -113,15 +138,21 @@ pub fn drifting(sizes: &[usize], n: usize) -> Vec<f64> {
 pub fn tensors(sizes: &[usize], values: Vec<f64>, width: Width) -> RecordBatch {
     let samples = Samples::new(Shape::new(sizes.iter().copied()).unwrap(), values).unwrap();
     let (rows, axes) = (samples.len(), samples.shape().clone().into());
-    let schema = Schema::new(vec![Field::new("id", DataType::Int64, false), tensor::field("x", Some(&axes), width)]);
+    let schema =
+        Schema::new(vec![Field::new("id", DataType::Int64, false), tensor::field("x", Some(&axes), width)]);
     let shape = samples.shape().clone();
     let tensors = Tensors { runs: vec![Run { rows: (0..rows).collect(), axes, samples }], holes: Vec::new() };
     let ids: ArrayRef = std::sync::Arc::new(Int64Array::from_iter_values(0..rows as i64));
-    RecordBatch::try_new(schema.into(), vec![ids, tensor::array(&tensors, rows, Some(&shape), width).unwrap()]).unwrap()
+    RecordBatch::try_new(
+        schema.into(),
+        vec![ids, tensor::array(&tensors, rows, Some(&shape), width).unwrap()],
+    )
+    .unwrap()
 }
 
 pub fn numbers(json: &Value) -> Vec<f64> {
-    json.as_array().map_or_else(|| vec![json.as_f64().unwrap()], |items| items.iter().flat_map(numbers).collect())
+    json.as_array()
+        .map_or_else(|| vec![json.as_f64().unwrap()], |items| items.iter().flat_map(numbers).collect())
 }
 
 /// Asserts that two nests of numbers agree, relative to the largest.

@@ -41,19 +41,33 @@ pub(crate) fn constant(expr: &Arc<dyn PhysicalExpr>, what: &str) -> Result<Scala
 
 /// A constant as JSON, which is how core takes options. What JSON lacks, such as NaN, becomes text.
 pub(crate) fn to_json(value: &ScalarValue) -> Result<Value> {
-    let items = |array: &dyn Array| (0..array.len()).map(|row| to_json(&ScalarValue::try_from_array(array, row)?)).try_collect();
+    let items = |array: &dyn Array| {
+        (0..array.len()).map(|row| to_json(&ScalarValue::try_from_array(array, row)?)).try_collect()
+    };
     Ok(match value {
         _ if value.is_null() => Value::Null,
         ScalarValue::List(list) => Value::Array(items(&list.value(0))?),
         ScalarValue::LargeList(list) => Value::Array(items(&list.value(0))?),
         ScalarValue::FixedSizeList(list) => Value::Array(items(&list.value(0))?),
         ScalarValue::Struct(members) => {
-            let member = |(name, column): (&str, &ArrayRef)| Ok((name.into(), to_json(&ScalarValue::try_from_array(column, 0)?)?));
-            Value::Object(members.column_names().into_iter().zip(members.columns()).map(member).collect::<Result<_>>()?)
+            let member = |(name, column): (&str, &ArrayRef)| {
+                Ok((name.into(), to_json(&ScalarValue::try_from_array(column, 0)?)?))
+            };
+            Value::Object(
+                members
+                    .column_names()
+                    .into_iter()
+                    .zip(members.columns())
+                    .map(member)
+                    .collect::<Result<_>>()?,
+            )
         }
         _ => {
             let text = value.cast_to(&DataType::Utf8)?.to_string();
-            text.parse().ok().filter(|_| value.data_type().is_numeric()).map_or(Value::String(text), Value::Number)
+            text.parse()
+                .ok()
+                .filter(|_| value.data_type().is_numeric())
+                .map_or(Value::String(text), Value::Number)
         }
     })
 }
@@ -64,7 +78,8 @@ pub(crate) fn options(value: &ScalarValue) -> Result<Map<String, Value>> {
         Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
         json => json,
     };
-    serde_json::from_value(json).map_err(|_| plan_datafusion_err!("options are one struct, such as {{tol: 1e-8}}, not {value}"))
+    serde_json::from_value(json)
+        .map_err(|_| plan_datafusion_err!("options are one struct, such as {{tol: 1e-8}}, not {value}"))
 }
 
 /// A constant as JSON text. DataFusion copies any other literal once for every row, but shares a view.
@@ -78,7 +93,10 @@ pub(crate) fn shape(value: &ScalarValue) -> Result<Shape> {
         Value::String(text) => serde_json::from_str(&text).ok(),
         json => serde_json::from_value(json).ok(),
     };
-    Shape::new(sizes.ok_or_else(|| plan_datafusion_err!("a shape is a list of whole numbers, such as [3, 4], not {value}"))?).or_fail()
+    Shape::new(sizes.ok_or_else(|| {
+        plan_datafusion_err!("a shape is a list of whole numbers, such as [3, 4], not {value}")
+    })?)
+    .or_fail()
 }
 
 /// What stands for an argument in a column's name: short for long constants, and different for different subqueries.

@@ -38,7 +38,11 @@ pub fn flip_flop_from(samples: Expr, start: Expr, options: Value) -> Expr {
 
 /// The aggregate `tensor_agg`. The values of the `indices` count from 1, as in SQL.
 pub fn tensor_agg(value: Expr, indices: Vec<Expr>, shape: &[usize]) -> Expr {
-    TensorAgg::udaf().call(vec![value, datafusion::functions::core::expr_fn::r#struct(indices), as_text(shape)])
+    TensorAgg::udaf().call(vec![
+        value,
+        datafusion::functions::core::expr_fn::r#struct(indices),
+        as_text(shape),
+    ])
 }
 
 macro_rules! scalars {

@@ -16,11 +16,11 @@ use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::common::{ScalarValue, exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExpressionPlacement, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, Expr, ExpressionPlacement, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+    Volatility,
 };
 use kronfusion_arrow::stored::{Column, Stored};
 use kronfusion_core::{Fit, Model};
-
 
 const DIGEST: usize = 16;
 
@@ -36,12 +36,16 @@ pub(crate) fn decode(array: &ArrayRef, row: usize) -> Result<Option<Model>> {
         // The row of a malformed model is no row of the samples.
         _ => Fit::from_row(array, row).map_err(|error| exec_datafusion_err!("{error}"))?,
     };
-    fit.map(|fit| fit.model.map_err(|problem| exec_datafusion_err!("the model has a problem: {problem}"))).transpose()
+    fit.map(|fit| fit.model.map_err(|problem| exec_datafusion_err!("the model has a problem: {problem}")))
+        .transpose()
 }
 
 pub(crate) fn unpack(packed: &[u8]) -> Result<Model> {
-    let batch = packed.get(DIGEST..).and_then(|stream| StreamReader::try_new(stream, None).ok()?.next()?.ok());
-    let model = batch.filter(|batch| (batch.num_rows(), batch.num_columns()) == (1, 1)).map(|batch| decode(batch.column(0), 0));
+    let batch =
+        packed.get(DIGEST..).and_then(|stream| StreamReader::try_new(stream, None).ok()?.next()?.ok());
+    let model = batch
+        .filter(|batch| (batch.num_rows(), batch.num_columns()) == (1, 1))
+        .map(|batch| decode(batch.column(0), 0));
     model.transpose()?.flatten().map_or_else(|| exec_err!("expected a model, but got bytes"), Ok)
 }
 
@@ -57,7 +61,8 @@ pub(crate) fn pack(array: &ArrayRef, row: usize) -> Result<Option<Bytes>> {
     let mut writer = StreamWriter::try_new(vec![0; DIGEST], batch.schema_ref())?;
     writer.write(&batch)?;
     let mut packed = writer.into_inner()?;
-    let halves = [0u8, 1].map(|half| BuildHasherDefault::<DefaultHasher>::default().hash_one((half, &packed)).to_le_bytes());
+    let halves = [0u8, 1]
+        .map(|half| BuildHasherDefault::<DefaultHasher>::default().hash_one((half, &packed)).to_le_bytes());
     packed[..DIGEST].copy_from_slice(halves.as_flattened());
     Ok(Some(packed.into()))
 }
@@ -77,7 +82,8 @@ pub(crate) struct Pack {
 
 impl Pack {
     pub fn wrap(model: Expr) -> Expr {
-        ScalarUDF::from(Self { signature: Signature::any(1, Volatility::Immutable), last: Mutex::default() }).call(vec![model])
+        ScalarUDF::from(Self { signature: Signature::any(1, Volatility::Immutable), last: Mutex::default() })
+            .call(vec![model])
     }
 }
 
@@ -108,7 +114,9 @@ impl ScalarUDFImpl for Pack {
 
     fn placement(&self, arguments: &[ExpressionPlacement]) -> ExpressionPlacement {
         match arguments {
-            [ExpressionPlacement::Column | ExpressionPlacement::MoveTowardsLeafNodes] => ExpressionPlacement::MoveTowardsLeafNodes,
+            [ExpressionPlacement::Column | ExpressionPlacement::MoveTowardsLeafNodes] => {
+                ExpressionPlacement::MoveTowardsLeafNodes
+            }
             _ => ExpressionPlacement::KeepInPlace,
         }
     }
@@ -124,7 +132,9 @@ impl ScalarUDFImpl for Pack {
             return Ok(ColumnarValue::Array(repeat(packed, call.number_rows)));
         }
         let models = call.args[0].to_array(call.number_rows)?;
-        Ok(ColumnarValue::Array(Bytes::array((0..models.len()).map(|row| pack(&models, row)).collect::<Result<_>>()?)))
+        Ok(ColumnarValue::Array(Bytes::array(
+            (0..models.len()).map(|row| pack(&models, row)).collect::<Result<_>>()?,
+        )))
     }
 }
 

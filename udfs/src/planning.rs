@@ -23,11 +23,14 @@ pub struct ShapeLiterals;
 
 impl ExprPlanner for ShapeLiterals {
     fn plan_array_literal(&self, items: Vec<Expr>, _: &DFSchema) -> Result<PlannerResult<Vec<Expr>>> {
-        let size = |item: &Expr| item.as_literal().filter(|size| matches!(size, ScalarValue::Int64(Some(1..)))).cloned();
+        let size = |item: &Expr| {
+            item.as_literal().filter(|size| matches!(size, ScalarValue::Int64(Some(1..)))).cloned()
+        };
         Ok(match items.iter().map(size).collect::<Option<Vec<_>>>() {
-            Some(sizes) if (1..=MAX_ORDER).contains(&sizes.len()) => {
-                PlannerResult::Planned(Expr::Literal(ScalarValue::List(ScalarValue::new_list_nullable(&sizes, &DataType::Int64)), None))
-            }
+            Some(sizes) if (1..=MAX_ORDER).contains(&sizes.len()) => PlannerResult::Planned(Expr::Literal(
+                ScalarValue::List(ScalarValue::new_list_nullable(&sizes, &DataType::Int64)),
+                None,
+            )),
             _ => PlannerResult::Original(items),
         })
     }
@@ -62,9 +65,10 @@ impl AnalyzerRule for TensorChecks {
 fn check_union(union: &Union) -> Result<()> {
     for (column, field) in union.schema.fields().iter().enumerate() {
         let fields = union.inputs.iter().filter_map(|input| input.schema().fields().get(column));
-        check_tags(fields.filter(|field| !field.data_type().is_null()).filter_map(|field| Tag::of(field).ok()), || {
-            format!("column \"{}\" of a UNION", field.name())
-        })?;
+        check_tags(
+            fields.filter(|field| !field.data_type().is_null()).filter_map(|field| Tag::of(field).ok()),
+            || format!("column \"{}\" of a UNION", field.name()),
+        )?;
     }
     Ok(())
 }
@@ -72,8 +76,12 @@ fn check_union(union: &Union) -> Result<()> {
 /// `CASE` and `coalesce` also put the values of several columns in one.
 fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<()> {
     let branches = match expr {
-        Expr::Case(case) => case.when_then_expr.iter().map(|(_, then)| &**then).chain(case.else_expr.as_deref()).collect_vec(),
-        Expr::ScalarFunction(call) if ["coalesce", "nvl"].contains(&call.name()) => call.args.iter().collect(),
+        Expr::Case(case) => {
+            case.when_then_expr.iter().map(|(_, then)| &**then).chain(case.else_expr.as_deref()).collect_vec()
+        }
+        Expr::ScalarFunction(call) if ["coalesce", "nvl"].contains(&call.name()) => {
+            call.args.iter().collect()
+        }
         _ => return Ok(()),
     };
     let tags = branches.iter().filter_map(|branch| Tag::of(&branch.to_field(schema).ok()?.1).ok());

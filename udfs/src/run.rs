@@ -76,7 +76,11 @@ impl Run {
         let pool = context.memory_pool();
         Self {
             reservation: MemoryConsumer::new("kronfusion").register(pool),
-            limit: if let MemoryLimit::Finite(limit) = pool.memory_limit() { limit } else { machine_memory() },
+            limit: if let MemoryLimit::Finite(limit) = pool.memory_limit() {
+                limit
+            } else {
+                machine_memory()
+            },
             headroom: AtomicUsize::new(0),
             cancelled: AtomicBool::new(false),
             progress: context.session_config().get_extension(),

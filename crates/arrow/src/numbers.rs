@@ -3,7 +3,8 @@
 use arrow::array::{Array, ArrayRef, AsArray, Float32Array, Float64Array};
 use arrow::buffer::Buffer;
 use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, UInt8Type, UInt16Type, UInt32Type,
+    ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, UInt8Type,
+    UInt16Type, UInt32Type,
 };
 use bytes::Bytes;
 use kronfusion_core::{Samples, Shape, Width};
@@ -22,7 +23,9 @@ pub fn parse_dtype(name: &str) -> Result<DataType> {
     let names = ["f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"];
     let types = [Float16, Float32, Float64, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64];
     let found = names.iter().zip(types).find_map(|(known, data_type)| (*known == short).then_some(data_type));
-    found.ok_or_else(|| kronfusion_core::Error::Option(format!("dtype is one of {}, not '{name}'", names.join(", "))).into())
+    found.ok_or_else(|| {
+        kronfusion_core::Error::Option(format!("dtype is one of {}, not '{name}'", names.join(", "))).into()
+    })
 }
 
 /// The narrower width that holds every value of a type.
@@ -45,7 +48,9 @@ pub(crate) fn rounding(data_type: &DataType) -> f64 {
 
 /// The values as whole samples, without a copy if they are floats. Null slots have arbitrary values.
 pub(crate) fn samples(values: &ArrayRef, shape: Shape) -> Result<Samples> {
-    fn convert<T: ArrowPrimitiveType, U: From<T::Native> + arrow::datatypes::ArrowNativeType>(values: &dyn Array) -> Buffer {
+    fn convert<T: ArrowPrimitiveType, U: From<T::Native> + arrow::datatypes::ArrowNativeType>(
+        values: &dyn Array,
+    ) -> Buffer {
         Buffer::from_vec(values.as_primitive::<T>().values().iter().map(|&value| U::from(value)).collect())
     }
     let (data_type, width) = (values.data_type(), width(values.data_type()));
@@ -57,11 +62,19 @@ pub(crate) fn samples(values: &ArrayRef, shape: Shape) -> Result<Samples> {
         DataType::UInt16 => convert::<UInt16Type, f32>(values),
         DataType::Int32 => convert::<Int32Type, f64>(values),
         DataType::UInt32 => convert::<UInt32Type, f64>(values),
-        other if !is_number(other) => return Err(Error::input(format!("the cells are of type {other}, not numbers"))),
-        _ if width == Width::F32 => {
-            arrow::compute::cast(values, &DataType::Float32)?.as_primitive::<Float32Type>().values().inner().clone()
+        other if !is_number(other) => {
+            return Err(Error::input(format!("the cells are of type {other}, not numbers")));
         }
-        _ => arrow::compute::cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().values().inner().clone(),
+        _ if width == Width::F32 => arrow::compute::cast(values, &DataType::Float32)?
+            .as_primitive::<Float32Type>()
+            .values()
+            .inner()
+            .clone(),
+        _ => arrow::compute::cast(values, &DataType::Float64)?
+            .as_primitive::<Float64Type>()
+            .values()
+            .inner()
+            .clone(),
     };
     Ok(Samples::from_bytes(shape, width, share(buffer))?.with_rounding(rounding(data_type)))
 }
@@ -79,7 +92,11 @@ pub(crate) fn share(buffer: Buffer) -> Bytes {
 
 /// All values of some samples, without a copy.
 pub(crate) fn values(samples: &Samples) -> ArrayRef {
-    let buffer = if samples.is_empty() { Buffer::from_vec(Vec::<f64>::new()) } else { Buffer::from(samples.bytes().clone()) };
+    let buffer = if samples.is_empty() {
+        Buffer::from_vec(Vec::<f64>::new())
+    } else {
+        Buffer::from(samples.bytes().clone())
+    };
     match samples.width() {
         Width::F32 => std::sync::Arc::new(Float32Array::new(buffer.into(), None)),
         Width::F64 => std::sync::Arc::new(Float64Array::new(buffer.into(), None)),

@@ -55,23 +55,35 @@ impl Tag {
     pub fn of(field: &Field) -> Result<Self> {
         let text = |key: &str| field.metadata().get(key).map(String::as_str);
         let name = text(NAME_KEY).unwrap_or_default();
-        let json: Value = text(METADATA_KEY).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+        let json: Value =
+            text(METADATA_KEY).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let mut tag = Self {
-            labels: text(LABELS_KEY).map(|json| parse_labels(&serde_json::from_str(json).unwrap_or_default())).transpose()?,
+            labels: text(LABELS_KEY)
+                .map(|json| parse_labels(&serde_json::from_str(json).unwrap_or_default()))
+                .transpose()?,
             index_steps: json.pointer("/datatype/FixedShapeSparseTensor/2") == Some(&Value::Bool(true)),
-            rounding: text(ROUNDING_KEY).and_then(|text| text.parse().ok()).filter(|error| (0.0..1.0).contains(error)),
+            rounding: text(ROUNDING_KEY)
+                .and_then(|text| text.parse().ok())
+                .filter(|error| (0.0..1.0).contains(error)),
             ..Self::default()
         };
-        let writer = name.strip_suffix("DExtensionType").map_or(name, |name| name.trim_end_matches(char::is_numeric));
-        let mut shapes = SHAPES.iter().filter(|(known, _)| *known == writer).filter_map(|(_, at)| json.pointer(at));
+        let writer =
+            name.strip_suffix("DExtensionType").map_or(name, |name| name.trim_end_matches(char::is_numeric));
+        let mut shapes =
+            SHAPES.iter().filter(|(known, _)| *known == writer).filter_map(|(_, at)| json.pointer(at));
         let sizes = shapes.find_map(|sizes| serde_json::from_value::<Vec<i64>>(sizes.clone()).ok());
         ensure!(sizes.is_some() || name != FIXED_SHAPE, Input, "the {name} tag has no shape");
         tag.stored_shape = sizes.map(Shape::new).transpose()?;
 
         if name.starts_with("arrow.") {
-            let permutation: Option<Vec<usize>> = member(&json, "permutation")?.or(member(&json, "permutations")?);
+            let permutation: Option<Vec<usize>> =
+                member(&json, "permutation")?.or(member(&json, "permutations")?);
             let names: Option<Vec<String>> = member(&json, "dim_names")?;
-            let orders = [tag.stored_shape.as_ref().map(Shape::order), permutation.as_ref().map(Vec::len), names.as_ref().map(Vec::len)];
+            let orders = [
+                tag.stored_shape.as_ref().map(Shape::order),
+                permutation.as_ref().map(Vec::len),
+                names.as_ref().map(Vec::len),
+            ];
             let permutes = permutation.iter().all(|modes| modes.iter().copied().sorted().eq(0..modes.len()));
             ensure!(
                 permutes && orders.iter().flatten().all_equal(),
@@ -86,7 +98,9 @@ impl Tag {
 
     /// One item per stored mode, in the order of the logical modes.
     pub(crate) fn logical<T: Clone>(&self, stored: &[T]) -> Vec<T> {
-        self.permutation.as_ref().map_or_else(|| stored.to_vec(), |modes| modes.iter().map(|&k| stored[k].clone()).collect())
+        self.permutation
+            .as_ref()
+            .map_or_else(|| stored.to_vec(), |modes| modes.iter().map(|&k| stored[k].clone()).collect())
     }
 
     /// The logical shape, if all rows have the same.
@@ -98,11 +112,15 @@ impl Tag {
     pub fn expect(&self, other: &Self) -> Result<()> {
         match (self.shape(), other.shape()) {
             (Some(ours), Some(theirs)) => {
-                let axes = |tag: &Self, shape: Shape| Axes::from(shape).with_names(tag.names.clone())?.with_labels(tag.labels.clone());
+                let axes = |tag: &Self, shape: Shape| {
+                    Axes::from(shape).with_names(tag.names.clone())?.with_labels(tag.labels.clone())
+                };
                 axes(self, ours)?.unite(&axes(other, theirs)?)?;
             }
             (Some(shape), None) | (None, Some(shape)) => {
-                return Err(Error::input(format!("one part is tagged with shape {shape} and another has no such tag")));
+                return Err(Error::input(format!(
+                    "one part is tagged with shape {shape} and another has no such tag"
+                )));
             }
             (None, None) => {}
         }
@@ -121,11 +139,13 @@ impl Tag {
             json["dim_names"] = json!(names);
         }
         let labels = axes.labels().map(|labels| (LABELS_KEY, json!(labels).to_string()));
-        let entries = [(NAME_KEY, FIXED_SHAPE.into()), (METADATA_KEY, json.to_string())].into_iter().chain(labels);
+        let entries =
+            [(NAME_KEY, FIXED_SHAPE.into()), (METADATA_KEY, json.to_string())].into_iter().chain(labels);
         entries.map(|(key, value)| (key.into(), value)).collect()
     }
 }
 
 fn member<T: DeserializeOwned>(json: &Value, key: &str) -> Result<Option<T>> {
-    Option::<T>::deserialize(&json[key]).map_err(|error| Error::input(format!("the tensor tag has a bad {key}: {error}")))
+    Option::<T>::deserialize(&json[key])
+        .map_err(|error| Error::input(format!("the tensor tag has a bad {key}: {error}")))
 }

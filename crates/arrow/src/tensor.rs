@@ -5,7 +5,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, FixedSizeListArray, Int64Array, LargeListArray, ListArray, StructArray, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, FixedSizeListArray, Int64Array, LargeListArray, ListArray, StructArray, new_null_array,
+};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
@@ -16,7 +18,10 @@ use crate::tag::ROUNDING_KEY;
 use crate::{Error, Hints, Layout, Result, Tag, Tensors, numbers};
 
 fn item(width: Width) -> FieldRef {
-    Arc::new(Field::new_list_field(if width == Width::F32 { DataType::Float32 } else { DataType::Float64 }, true))
+    Arc::new(Field::new_list_field(
+        if width == Width::F32 { DataType::Float32 } else { DataType::Float64 },
+        true,
+    ))
 }
 
 fn members(width: Width) -> Fields {
@@ -55,17 +60,22 @@ enum Piece<'a> {
 pub fn array(tensors: &Tensors, rows: usize, shape: Option<&Shape>, width: Width) -> Result<ArrayRef> {
     let mut pieces = tensors.holes.iter().map(|&row| (row, 1, Piece::Hole)).collect_vec();
     for run in &tensors.runs {
-        shape.iter().try_for_each(|shape| shape.expect(run.samples.shape())).map_err(|error| Error::from(error).at(run.rows[0]))?;
+        shape
+            .iter()
+            .try_for_each(|shape| shape.expect(run.samples.shape()))
+            .map_err(|error| Error::from(error).at(run.rows[0]))?;
         let mut at = 0;
         for adjacent in run.rows.chunk_by(|a, b| a + 1 == *b) {
-            let values = cast(&numbers::values(&run.samples.slice(at..at + adjacent.len())), item(width).data_type())?;
+            let values =
+                cast(&numbers::values(&run.samples.slice(at..at + adjacent.len())), item(width).data_type())?;
             pieces.push((adjacent[0], adjacent.len(), Piece::Values(run.samples.shape(), values)));
             at += adjacent.len();
         }
     }
     pieces.sort_by_key(|&(row, ..)| row);
 
-    let (mut parts, mut valid, mut lengths, mut shapes) = (Vec::new(), Vec::new(), Vec::new(), Vec::<&[usize]>::new());
+    let (mut parts, mut valid, mut lengths, mut shapes) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::<&[usize]>::new());
     let mut append = |count: usize, piece: Piece<'_>, sizes| {
         let cells = match &piece {
             Piece::Values(shape, _) => shape.cells(),
@@ -74,7 +84,11 @@ pub fn array(tensors: &Tensors, rows: usize, shape: Option<&Shape>, width: Width
         valid.extend(std::iter::repeat_n(!matches!(piece, Piece::Null), count));
         lengths.extend(std::iter::repeat_n(cells, count));
         shapes.extend(std::iter::repeat_n(sizes, count));
-        parts.push(if let Piece::Values(_, values) = piece { values } else { new_null_array(item(width).data_type(), count * cells) });
+        parts.push(if let Piece::Values(_, values) = piece {
+            values
+        } else {
+            new_null_array(item(width).data_type(), count * cells)
+        });
     };
     let mut next = 0;
     for (row, count, piece) in pieces {
@@ -100,8 +114,14 @@ pub fn array(tensors: &Tensors, rows: usize, shape: Option<&Shape>, width: Width
 }
 
 /// The struct form, from the offsets and the items of its `data` and its `shape`.
-pub fn shaped(data: (OffsetBuffer<i64>, &dyn Array), shape: (OffsetBuffer<i32>, Vec<i64>), valid: Option<NullBuffer>, width: Width) -> Result<ArrayRef> {
-    let data = LargeListArray::try_new(item(width), data.0, cast(data.1, item(width).data_type())?, valid.clone())?;
+pub fn shaped(
+    data: (OffsetBuffer<i64>, &dyn Array),
+    shape: (OffsetBuffer<i32>, Vec<i64>),
+    valid: Option<NullBuffer>,
+    width: Width,
+) -> Result<ArrayRef> {
+    let data =
+        LargeListArray::try_new(item(width), data.0, cast(data.1, item(width).data_type())?, valid.clone())?;
     let size = Arc::new(Field::new_list_field(DataType::Int64, true));
     let shape = ListArray::try_new(size, shape.0, Arc::new(Int64Array::from(shape.1)), valid.clone())?;
     Ok(Arc::new(StructArray::try_new(members(width), vec![Arc::new(data), Arc::new(shape)], valid)?))

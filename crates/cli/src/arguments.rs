@@ -13,7 +13,9 @@ use serde_json::Value;
 /// Covariance and dependence graphs of tensor-valued samples, straight from Parquet.
 #[derive(Debug, Parser)]
 #[command(name = "kronfusion", version, max_term_width = 110)]
-#[command(after_help = "Exit status: 0 done; 1 failed, with nothing written; 2 wrong usage; 3 written, but some groups have a problem.")]
+#[command(
+    after_help = "Exit status: 0 done; 1 failed, with nothing written; 2 wrong usage; 3 written, but some groups have a problem."
+)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -102,11 +104,23 @@ impl Source {
         let columns = match (&self.column, &self.columns, &self.value) {
             (Some(name), ..) => Columns::Named(name.clone()),
             (_, Some(glob), _) => Columns::Wide(glob.clone()),
-            (.., Some(value)) => Columns::Long { sample: self.sample.clone(), modes: self.modes.clone(), value: value.clone() },
+            (.., Some(value)) => {
+                Columns::Long { sample: self.sample.clone(), modes: self.modes.clone(), value: value.clone() }
+            }
             _ => Columns::Any,
         };
-        let hints = Hints { shape: self.shape.clone(), order: self.order.unwrap_or_default(), dtype: self.dtype.clone() };
-        Input { columns, hints, filter: self.filter.clone(), keys: keys.to_vec(), allow_missing: self.missing.as_deref() == Some("drop") }
+        let hints = Hints {
+            shape: self.shape.clone(),
+            order: self.order.unwrap_or_default(),
+            dtype: self.dtype.clone(),
+        };
+        Input {
+            columns,
+            hints,
+            filter: self.filter.clone(),
+            keys: keys.to_vec(),
+            allow_missing: self.missing.as_deref() == Some("drop"),
+        }
     }
 }
 
@@ -138,7 +152,13 @@ pub struct Fit {
     #[arg(long, default_value = "flip-flop")]
     pub method: Method,
     /// Sparse methods: the penalty, or one per mode [default: chosen on a path]
-    #[arg(long, value_name = "R,…", value_delimiter = ',', allow_negative_numbers = true, conflicts_with = "edges")]
+    #[arg(
+        long,
+        value_name = "R,…",
+        value_delimiter = ',',
+        allow_negative_numbers = true,
+        conflicts_with = "edges"
+    )]
     pub rho: Vec<f64>,
     /// Sparse methods: about how many edges each mode should have, or one count per mode
     #[arg(long, value_name = "K,…", value_delimiter = ',')]
@@ -251,22 +271,38 @@ pub struct Simulate {
 }
 
 fn parse_shape(text: &str) -> Result<Shape, String> {
-    let sizes = text.trim_matches(['[', ']', '(', ')', ',', ' ']).split([',', 'x', '×']).map(|size| size.trim().parse::<i64>());
-    let sizes: Vec<_> = sizes.collect::<Result<_, _>>().map_err(|_| "a shape is whole numbers joined by commas, such as 3,4,5")?;
+    let sizes = text
+        .trim_matches(['[', ']', '(', ')', ',', ' '])
+        .split([',', 'x', '×'])
+        .map(|size| size.trim().parse::<i64>());
+    let sizes: Vec<_> = sizes
+        .collect::<Result<_, _>>()
+        .map_err(|_| "a shape is whole numbers joined by commas, such as 3,4,5")?;
     Shape::new(sizes).map_err(|error| error.to_string())
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {
     let text = text.to_ascii_uppercase();
     let text = text.trim_end_matches(['B', 'I']);
-    let scaled = (1..).zip(['K', 'M', 'G', 'T']).find_map(|(power, unit)| Some((text.strip_suffix(unit)?, 1024f64.powi(power))));
+    let scaled = (1..)
+        .zip(['K', 'M', 'G', 'T'])
+        .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, 1024f64.powi(power))));
     let (number, unit) = scaled.unwrap_or((text, 1.0));
-    let bytes = number.trim().parse::<f64>().ok().map(|number| number * unit).filter(|&bytes| bytes >= f64::from(1 << 20));
-    bytes.map(|bytes| bytes as usize).ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .map(|number| number * unit)
+        .filter(|&bytes| bytes >= f64::from(1 << 20));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
 }
 
 fn parse_table(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, input)| (name.into(), input.into())).ok_or("a table is given as NAME=INPUT")
+    text.split_once('=')
+        .map(|(name, input)| (name.into(), input.into()))
+        .ok_or("a table is given as NAME=INPUT")
 }
 
 /// A text file, in UTF-8 or in the encoding that its byte order mark names.
@@ -280,7 +316,9 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// The JSON of a labels file, once it is known to be labels.
 pub fn read_labels(path: &Path) -> Result<Value> {
-    let json = serde_json::from_str(&read_text(path)?).map_err(|error| exec_datafusion_err!("{}: it is not JSON: {error}", path.display()))?;
-    kronfusion_core::parse_labels(&json).map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
+    let json = serde_json::from_str(&read_text(path)?)
+        .map_err(|error| exec_datafusion_err!("{}: it is not JSON: {error}", path.display()))?;
+    kronfusion_core::parse_labels(&json)
+        .map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
     Ok(json)
 }

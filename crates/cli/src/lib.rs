@@ -39,7 +39,8 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     // A decoder's panic on a damaged file is caught and reported as that. Any other ends up below.
     std::panic::set_hook(Box::new(|_| {}));
     let outcome = catch_unwind(AssertUnwindSafe(|| start(&arguments))).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let message =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(DataFusionError::Internal(message.unwrap_or("a panic").into()))
     });
     let error = match outcome {
@@ -49,7 +50,9 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     let (status, message) = match error.find_root() {
         DataFusionError::IoError(error) if error.kind() == ErrorKind::BrokenPipe => return 0,
         DataFusionError::Configuration(message) => (WRONG_USAGE, message.clone()),
-        DataFusionError::Internal(message) => (FAILED, format!("{message}; this is a fault of kronfusion, so please report it")),
+        DataFusionError::Internal(message) => {
+            (FAILED, format!("{message}; this is a fault of kronfusion, so please report it"))
+        }
         DataFusionError::ResourcesExhausted(message) if !message.contains("--memory-limit") => {
             (FAILED, format!("out of memory; raise --memory-limit or lower --threads ({message})"))
         }
@@ -62,16 +65,21 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn start(arguments: &Arguments) -> Result<Outcome> {
     let mut settings = Settings::default();
-    (settings.threads, settings.memory_limit) = (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
+    (settings.threads, settings.memory_limit) =
+        (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
     settings.anonymous = arguments.running.anonymous;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = settings.threads {
         runtime.worker_threads(threads);
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(|error| DataFusionError::External(error.into()))?;
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build_global()
+            .map_err(|error| DataFusionError::External(error.into()))?;
     }
     let runtime = runtime.enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let (mut reporter, stop) = (progress::Reporter::new(&settings.progress, arguments.running.quiet), stop_signal()?);
+        let (mut reporter, stop) =
+            (progress::Reporter::new(&settings.progress, arguments.running.quiet), stop_signal()?);
         let (ctx, running) = (settings.session(), &arguments.running);
         let command = async {
             match &arguments.command {
@@ -105,7 +113,9 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
     const SIGXFSZ: i32 = 25;
     drop(signal(SignalKind::from_raw(SIGXFSZ))?);
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move { tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} } })
+    Ok(async move {
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    })
 }
 
 #[cfg(not(unix))]

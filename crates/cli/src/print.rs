@@ -32,7 +32,10 @@ pub fn visible(text: &str) -> Cow<'_, str> {
     if !text.contains(hidden) {
         return text.into();
     }
-    text.chars().map(|c| if hidden(c) { c.escape_default().to_string() } else { c.into() }).collect::<String>().into()
+    text.chars()
+        .map(|c| if hidden(c) { c.escape_default().to_string() } else { c.into() })
+        .collect::<String>()
+        .into()
 }
 
 /// Prints the batches of one result as they come.
@@ -60,8 +63,14 @@ impl Printer {
     pub fn push(&mut self, batch: &RecordBatch) -> Result<()> {
         let mut bytes = Vec::new();
         match self.format {
-            Format::Json => json::WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(&mut bytes).write(batch)?,
-            Format::Csv => csv::WriterBuilder::new().with_header(!self.started).build(&mut bytes).write(&self.as_text(batch)?)?,
+            Format::Json => json::WriterBuilder::new()
+                .with_explicit_nulls(true)
+                .build::<_, LineDelimited>(&mut bytes)
+                .write(batch)?,
+            Format::Csv => csv::WriterBuilder::new()
+                .with_header(!self.started)
+                .build(&mut bytes)
+                .write(&self.as_text(batch)?)?,
             Format::Table => {
                 self.table.push(self.as_text(batch)?);
                 let full = self.table.iter().map(RecordBatch::num_rows).sum::<usize>() >= TABLE_ROWS;
@@ -83,24 +92,40 @@ impl Printer {
     fn flush(&mut self) -> Result<()> {
         let batches = std::mem::take(&mut self.table);
         self.started = true;
-        batches.first().map_or(Ok(()), |first| text(format!("{}\n", pretty_format_batches_with_schema(first.schema(), &batches)?)))
+        batches.first().map_or(Ok(()), |first| {
+            text(format!("{}\n", pretty_format_batches_with_schema(first.schema(), &batches)?))
+        })
     }
 
     /// The batch with nested values as JSON, and with all text made harmless for its reader.
     fn as_text(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let harmless = |text: &str| if self.format == Format::Csv { not_a_formula(text) } else { visible(text).into_owned() };
+        let harmless = |text: &str| {
+            if self.format == Format::Csv { not_a_formula(text) } else { visible(text).into_owned() }
+        };
         let column = |(field, array): (&FieldRef, &ArrayRef)| -> Result<ArrayRef> {
             Ok(match array.data_type() {
                 nested if nested.is_nested() => Arc::new(self.as_json(field, array)?),
                 DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View | DataType::Dictionary(..) => {
-                    Arc::new(cast(array, &DataType::Utf8)?.as_string::<i32>().iter().map(|text| text.map(harmless)).collect::<StringArray>())
+                    Arc::new(
+                        cast(array, &DataType::Utf8)?
+                            .as_string::<i32>()
+                            .iter()
+                            .map(|text| text.map(harmless))
+                            .collect::<StringArray>(),
+                    )
                 }
                 _ => Arc::clone(array),
             })
         };
-        let columns = self.schema.fields().iter().zip(batch.columns()).map(column).collect::<Result<Vec<_>>>()?;
-        let field = |(field, column): (&FieldRef, &ArrayRef)| Field::new(harmless(field.name()), column.data_type().clone(), true);
-        Ok(RecordBatch::try_new(Arc::new(Schema::new(self.schema.fields().iter().zip(&columns).map(field).collect::<Vec<_>>())), columns)?)
+        let columns =
+            self.schema.fields().iter().zip(batch.columns()).map(column).collect::<Result<Vec<_>>>()?;
+        let field = |(field, column): (&FieldRef, &ArrayRef)| {
+            Field::new(harmless(field.name()), column.data_type().clone(), true)
+        };
+        Ok(RecordBatch::try_new(
+            Arc::new(Schema::new(self.schema.fields().iter().zip(&columns).map(field).collect::<Vec<_>>())),
+            columns,
+        )?)
     }
 
     fn as_json(&self, field: &FieldRef, array: &ArrayRef) -> Result<StringArray> {

@@ -42,11 +42,19 @@ impl Reporter {
             if self.quiet || scan == 0 {
                 continue;
             }
-            let residual = self.progress.residual().map(|residual| format!(", residual {residual:.1e}")).unwrap_or_default();
+            let residual = self
+                .progress
+                .residual()
+                .map(|residual| format!(", residual {residual:.1e}"))
+                .unwrap_or_default();
             let state = format!("scan {scan}: {} of {}{residual}", DecimalBytes(read), DecimalBytes(total));
             if std::io::stderr().is_terminal() {
-                let style = || ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
-                let bar = BAR.get_or_init(|| ProgressBar::no_length().with_style(style().progress_chars("=> ")));
+                let style = || {
+                    ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {msg}")
+                        .unwrap_or_else(|_| ProgressStyle::default_bar())
+                };
+                let bar =
+                    BAR.get_or_init(|| ProgressBar::no_length().with_style(style().progress_chars("=> ")));
                 bar.set_length(total);
                 bar.set_position(read);
                 bar.set_message(state);

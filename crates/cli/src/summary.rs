@@ -44,9 +44,19 @@ pub fn fit(fit: &Fit) -> String {
                 plural(fit.iterations, "iteration"),
                 plural(fit.passes, "scan")
             ));
-            let chosen = if fit.path.is_empty() { String::new() } else { format!(", the best by BIC of {} on a path", fit.path.len()) };
-            lines.extend(fit.rho.iter().map(|rho| format!("rho {}{chosen}", rho.iter().copied().map(significant).join(","))));
-            lines.extend(fit.shrinkage.filter(|&weight| weight > 0.0).map(|weight| format!("shrinkage {weight}")));
+            let chosen = if fit.path.is_empty() {
+                String::new()
+            } else {
+                format!(", the best by BIC of {} on a path", fit.path.len())
+            };
+            lines.extend(
+                fit.rho
+                    .iter()
+                    .map(|rho| format!("rho {}{chosen}", rho.iter().copied().map(significant).join(","))),
+            );
+            lines.extend(
+                fit.shrinkage.filter(|&weight| weight > 0.0).map(|weight| format!("shrinkage {weight}")),
+            );
             lines.extend((0..fit.axes.shape().order()).flat_map(|k| mode(fit, model, k)));
         }
     }
@@ -59,16 +69,30 @@ fn mode(fit: &Fit, model: &Model, mode: usize) -> Vec<String> {
     let size = axes.shape().sizes()[mode];
     let mut facts = vec![if size == 1 { "1 index".into() } else { format!("{size} indices") }];
     facts.extend(fit.rho.is_some().then(|| plural(model.edge_counts()[mode], "edge")));
-    facts.extend(fit.expected_errors().map(|errors| format!("expected Fisher-Rao error {:.2}", errors[mode])));
-    let ends = edges.iter().map(|edge| format!("{} -- {}", axes.label(mode, edge.i), axes.label(mode, edge.j))).collect_vec();
+    facts
+        .extend(fit.expected_errors().map(|errors| format!("expected Fisher-Rao error {:.2}", errors[mode])));
+    let ends = edges
+        .iter()
+        .map(|edge| format!("{} -- {}", axes.label(mode, edge.i), axes.label(mode, edge.j)))
+        .collect_vec();
     let width = ends.iter().map(|ends| ends.chars().count()).max().unwrap_or(0);
     let strongest = if edges.is_empty() { "" } else { "; strongest partial correlations:" };
-    let lines = ends.iter().zip(&edges).map(|(ends, edge)| format!("  {ends:width$}  {:+.3}", edge.partial_correlation));
-    [format!("\n{}: {}{strongest}", axes.describe_mode(mode), facts.join(", "))].into_iter().chain(lines).collect()
+    let lines = ends
+        .iter()
+        .zip(&edges)
+        .map(|(ends, edge)| format!("  {ends:width$}  {:+.3}", edge.partial_correlation));
+    [format!("\n{}: {}{strongest}", axes.describe_mode(mode), facts.join(", "))]
+        .into_iter()
+        .chain(lines)
+        .collect()
 }
 
 /// Four significant digits.
 fn significant(value: f64) -> String {
     let scientific = format!("{value:.3e}");
-    if value == 0.0 || (1e-4..1e6).contains(&value) { scientific.parse().unwrap_or(value).to_string() } else { scientific }
+    if value == 0.0 || (1e-4..1e6).contains(&value) {
+        scientific.parse().unwrap_or(value).to_string()
+    } else {
+        scientific
+    }
 }

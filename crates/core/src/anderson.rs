@@ -58,9 +58,13 @@ impl Anderson {
         let ridge = |i: usize, j: usize| if i == j { 1.0 + 1e-8 } else { 1.0 };
         let normal = Mat::from_fn(size, size, |i, j| self.products[i.max(j)][i.min(j)] * ridge(i, j));
         if let Some(root) = cholesky(normal) {
-            let mut weights: Vec<f64> = self.history.iter().map(|step| dot(&step.residual, &residual)).collect();
+            let mut weights: Vec<f64> =
+                self.history.iter().map(|step| dot(&step.residual, &residual)).collect();
             solve_cholesky(&root, &mut weights);
-            self.history.iter().zip(weights).for_each(|(step, weight)| axpy(-weight, &step.image, &mut point));
+            self.history
+                .iter()
+                .zip(weights)
+                .for_each(|(step, weight)| axpy(-weight, &step.image, &mut point));
         }
         self.last = Some(Step { image, residual });
         point

@@ -30,7 +30,11 @@ impl Error {
     /// The refusal of a job that needs `bytes` for `purpose`.
     pub fn out_of_memory(purpose: &str, bytes: usize) -> Self {
         let megabytes = bytes as f64 / f64::from(1 << 20);
-        let size = if megabytes < 1024.0 { format!("{megabytes:.1} MB") } else { format!("{:.1} GB", megabytes / 1024.0) };
+        let size = if megabytes < 1024.0 {
+            format!("{megabytes:.1} MB")
+        } else {
+            format!("{:.1} GB", megabytes / 1024.0)
+        };
         Self::Memory(format!(
             "{purpose} would need {size} of memory, which the memory limit does not leave; \
              raise the limit (--memory-limit), use fewer threads, or use smaller modes"

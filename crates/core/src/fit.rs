@@ -59,7 +59,13 @@ impl Fit {
     /// An account that waits for its outcome.
     pub(crate) fn begin(method: Method, axes: Axes, n: u64, dropped: u64, centring: Centring) -> Self {
         let kind = if method == Method::TeraLasso { Kind::Sum } else { Kind::Product };
-        Self { n, dropped, centring: Some(centring), passes: 1, ..Self::blank(method.name().into(), kind, axes) }
+        Self {
+            n,
+            dropped,
+            centring: Some(centring),
+            passes: 1,
+            ..Self::blank(method.name().into(), kind, axes)
+        }
     }
 
     fn blank(method: String, kind: Kind, axes: Axes) -> Self {
@@ -85,7 +91,10 @@ impl Fit {
     /// Records a model and its residual, or that there is no estimate. Any other error is passed on.
     pub(crate) fn end(mut self, outcome: Result<(Model, f64)>, tol: f64) -> Result<Self> {
         match outcome {
-            Ok((model, residual)) => (self.model, self.residual, self.converged) = (Ok(model.with_centring(self.centring.clone())), Some(residual), residual <= tol),
+            Ok((model, residual)) => {
+                (self.model, self.residual, self.converged) =
+                    (Ok(model.with_centring(self.centring.clone())), Some(residual), residual <= tol)
+            }
             Err(Error::NoEstimate(problem)) => self.model = Err(problem),
             Err(error) => return Err(error),
         }
@@ -130,7 +139,8 @@ impl Fit {
 
     /// Notes the modes whose index means make up most of what was taken for variance.
     pub(crate) fn note_index_means(&mut self, offsets: &[Vec<f64>], variance: f64) {
-        let shares = offsets.iter().map(|offsets| kernel::dot(offsets, offsets) / offsets.len() as f64 / variance);
+        let shares =
+            offsets.iter().map(|offsets| kernel::dot(offsets, offsets) / offsets.len() as f64 / variance);
         for (mode, share) in shares.enumerate().filter(|&(_, share)| share > 0.5) {
             if self.axes.shape().fibres(mode) as u64 * self.n >= 10 && self.centring != Some(Centring::Zero) {
                 let mut modes = vec![mode];

@@ -5,18 +5,21 @@ use faer::mat::AsMatRef;
 use faer::{Accum, MatMut, MatRef};
 
 use crate::Shape;
-use crate::linalg::threads_for;
 use crate::kernel::{axpy, dot};
+use crate::linalg::threads_for;
 
 /// Σ values\[i_1, …, i_L\] Π_{l ≠ mode} weights\[l\]\[i_l\], for each index of `mode`.
 pub(crate) fn contract(shape: &Shape, values: &[f64], weights: &[Vec<f64>], mode: usize) -> Vec<f64> {
-    let (before, after) = (outer(&weights[..mode], 1.0, |a, b| a * b), outer(&weights[mode + 1..], 1.0, |a, b| a * b));
+    let (before, after) =
+        (outer(&weights[..mode], 1.0, |a, b| a * b), outer(&weights[mode + 1..], 1.0, |a, b| a * b));
     let mut sums = vec![0.0; shape.sizes()[mode]];
     for (slab, weight) in values.chunks(sums.len() * after.len()).zip(before) {
         if let [scale] = after[..] {
             axpy(weight * scale, slab, &mut sums);
         } else {
-            sums.iter_mut().zip(slab.chunks(after.len())).for_each(|(sum, run)| *sum += weight * dot(run, &after));
+            sums.iter_mut()
+                .zip(slab.chunks(after.len()))
+                .for_each(|(sum, run)| *sum += weight * dot(run, &after));
         }
     }
     sums
@@ -45,7 +48,11 @@ pub(crate) fn positions(shape: &Shape, strides: &[usize]) -> Vec<usize> {
 }
 
 /// Multiplies the fibres of each mode of whole samples by that mode's square matrix.
-pub(crate) fn multiply_modes(shape: &Shape, mut values: Vec<f64>, matrices: &[impl AsMatRef<T = f64, Rows = usize, Cols = usize>]) -> Vec<f64> {
+pub(crate) fn multiply_modes(
+    shape: &Shape,
+    mut values: Vec<f64>,
+    matrices: &[impl AsMatRef<T = f64, Rows = usize, Cols = usize>],
+) -> Vec<f64> {
     // Each product also moves the last axis to the front, so that every one is a single matrix product.
     let mut out = vec![0.0; values.len()];
     for matrix in matrices.iter().rev().map(AsMatRef::as_mat_ref) {
@@ -56,6 +63,7 @@ pub(crate) fn multiply_modes(shape: &Shape, mut values: Vec<f64>, matrices: &[im
         std::mem::swap(&mut values, &mut out);
     }
     let (p, n) = (shape.cells(), values.len() / shape.cells());
-    MatMut::from_column_major_slice_mut(&mut out, p, n).copy_from(MatRef::from_row_major_slice(&values, p, n));
+    MatMut::from_column_major_slice_mut(&mut out, p, n)
+        .copy_from(MatRef::from_row_major_slice(&values, p, n));
     out
 }

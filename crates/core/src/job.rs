@@ -40,7 +40,11 @@ impl Job {
 
     /// Fails if the job was cancelled.
     pub fn check(&self) -> Result<()> {
-        if self.monitor.as_ref().is_some_and(|monitor| monitor.cancelled()) { Err(Error::Cancelled) } else { Ok(()) }
+        if self.monitor.as_ref().is_some_and(|monitor| monitor.cancelled()) {
+            Err(Error::Cancelled)
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn report(&self, residual: f64) -> Result<()> {
@@ -83,7 +87,9 @@ impl Lease {
     pub(crate) fn resize(&mut self, bytes: usize, optional: bool) -> bool {
         match &self.job.monitor {
             Some(monitor) if bytes < self.bytes => monitor.release(self.bytes - bytes),
-            Some(monitor) if bytes > self.bytes && !monitor.reserve(bytes - self.bytes, optional) => return false,
+            Some(monitor) if bytes > self.bytes && !monitor.reserve(bytes - self.bytes, optional) => {
+                return false;
+            }
             _ => {}
         }
         self.bytes = bytes;

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 
 use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::evd::{ComputeEigenvectors, SelfAdjointEvdParams, self_adjoint_evd, self_adjoint_evd_scratch};
+use faer::linalg::evd::{
+    ComputeEigenvectors, SelfAdjointEvdParams, self_adjoint_evd, self_adjoint_evd_scratch,
+};
 use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::linalg::{cholesky::llt, triangular_inverse, triangular_solve};
 use faer::{Accum, Col, ColMut, Mat, MatMut, MatRef, Par};
@@ -27,7 +29,8 @@ thread_local!(static POOL_IS_BUSY: Cell<bool> = const { Cell::new(false) });
 pub(crate) fn per_mode<T: Send>(sizes: &[usize], job: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let costs = || sizes.iter().map(|&d| (d as f64).powi(3));
     let (largest, total) = (greatest(costs()), costs().sum::<f64>());
-    let threads = if total - largest < 1e4 || largest > 0.9 * total { 1 } else { rayon::current_num_threads() };
+    let threads =
+        if total - largest < 1e4 || largest > 0.9 * total { 1 } else { rayon::current_num_threads() };
     if threads == 1 {
         return (0..sizes.len()).map(job).collect();
     }
@@ -99,7 +102,17 @@ pub(crate) fn symmetric_product(a: MatRef<'_, f64>, b: MatRef<'_, f64>) -> Matri
     use BlockStructure::{Rectangular, TriangularLower};
     let mut out = Mat::zeros(a.nrows(), b.ncols());
     let threads = threads_for(a.nrows() * a.ncols() * b.ncols() / 2);
-    triangular::matmul(&mut out, TriangularLower, Accum::Replace, a, Rectangular, b, Rectangular, 1.0, threads);
+    triangular::matmul(
+        &mut out,
+        TriangularLower,
+        Accum::Replace,
+        a,
+        Rectangular,
+        b,
+        Rectangular,
+        1.0,
+        threads,
+    );
     mirror(out.as_mut());
     out
 }
@@ -113,9 +126,11 @@ pub(crate) fn congruence(a: MatRef<'_, f64>, s: &Matrix) -> Matrix {
 pub(crate) fn cholesky(mut matrix: Matrix) -> Option<Matrix> {
     let d = matrix.nrows();
     let threads = threads_for(d.pow(3) / 6);
-    let mut buffer = MemBuffer::new(llt::factor::cholesky_in_place_scratch::<f64>(d, threads, Default::default()));
+    let mut buffer =
+        MemBuffer::new(llt::factor::cholesky_in_place_scratch::<f64>(d, threads, Default::default()));
     let stack = MemStack::new(&mut buffer);
-    llt::factor::cholesky_in_place(matrix.as_mut(), Default::default(), threads, stack, Default::default()).ok()?;
+    llt::factor::cholesky_in_place(matrix.as_mut(), Default::default(), threads, stack, Default::default())
+        .ok()?;
     (1..d).for_each(|j| matrix.col_as_slice_mut(j)[..j].fill(0.0));
     diagonal(&matrix).iter().all(|entry| entry.is_normal()).then_some(matrix)
 }
@@ -149,7 +164,8 @@ pub(crate) fn low_rank_root(matrix: &Matrix, tolerance: f64) -> Vec<Vec<f64>> {
     let (mut left, mut columns) = (whole.clone(), Vec::<Vec<f64>>::new());
     loop {
         let shares = (0..whole.len()).filter(|&i| whole[i] > 0.0).map(|i| (i, left[i] / whole[i]));
-        let Some((pivot, _)) = shares.filter(|&(_, share)| share > tolerance).max_by(|a, b| a.1.total_cmp(&b.1))
+        let Some((pivot, _)) =
+            shares.filter(|&(_, share)| share > tolerance).max_by(|a, b| a.1.total_cmp(&b.1))
         else {
             return columns;
         };
@@ -210,7 +226,8 @@ impl Eigen {
 
     fn of_block(matrix: &Matrix) -> Result<Self> {
         let d = matrix.nrows();
-        let failed = || Error::NoEstimate("an eigendecomposition failed, as the numbers are out of range".into());
+        let failed =
+            || Error::NoEstimate("an eigendecomposition failed, as the numbers are out of range".into());
         // faer's thresholds are absolute.
         let scale = matrix.norm_max();
         if !matrix.is_all_finite() {
@@ -222,11 +239,19 @@ impl Eigen {
         let matrix = faer::Scale(scale.recip()) * matrix;
         let threads = threads_for(d.pow(3));
         let params = SelfAdjointEvdParams { recursion_threshold: 32, ..faer::Auto::<f64>::auto() }.into();
-        let mut buffer = MemBuffer::new(self_adjoint_evd_scratch::<f64>(d, ComputeEigenvectors::Yes, threads, params));
+        let mut buffer =
+            MemBuffer::new(self_adjoint_evd_scratch::<f64>(d, ComputeEigenvectors::Yes, threads, params));
         let (mut values, mut vectors) = (Col::<f64>::zeros(d), Mat::zeros(d, d));
         let stack = MemStack::new(&mut buffer);
-        self_adjoint_evd(matrix.as_ref(), values.as_diagonal_mut(), Some(vectors.as_mut()), threads, stack, params)
-            .map_err(|_| failed())?;
+        self_adjoint_evd(
+            matrix.as_ref(),
+            values.as_diagonal_mut(),
+            Some(vectors.as_mut()),
+            threads,
+            stack,
+            params,
+        )
+        .map_err(|_| failed())?;
         Ok(Self { values: values.iter().map(|value| value * scale).collect(), vectors })
     }
 
@@ -241,7 +266,10 @@ impl Eigen {
             return from_diagonal(values);
         }
         let mut weighted = Mat::zeros(u.nrows(), u.ncols());
-        values.iter().enumerate().for_each(|(j, &value)| axpy(value, u.col_as_slice(j), weighted.col_as_slice_mut(j)));
+        values
+            .iter()
+            .enumerate()
+            .for_each(|(j, &value)| axpy(value, u.col_as_slice(j), weighted.col_as_slice_mut(j)));
         symmetric_product(weighted.as_ref(), u.transpose())
     }
 }
@@ -301,14 +329,16 @@ pub(crate) fn is_symmetric(matrix: &Matrix) -> bool {
 }
 
 pub(crate) fn is_identity(matrix: &Matrix) -> bool {
-    let unit = |j: usize| matrix.col_as_slice(j).iter().enumerate().all(|(i, &entry)| entry == f64::from(i == j));
+    let unit =
+        |j: usize| matrix.col_as_slice(j).iter().enumerate().all(|(i, &entry)| entry == f64::from(i == j));
     (0..matrix.ncols()).all(unit)
 }
 
 /// The pairs i < j whose entry in a symmetric matrix is not zero.
 pub(crate) fn edges(matrix: &Matrix) -> impl Iterator<Item = (usize, usize)> {
     let below = |i: usize| matrix.col_as_slice(i).iter().enumerate().skip(i + 1);
-    (0..matrix.nrows()).flat_map(move |i| below(i).filter(|(_, entry)| **entry != 0.0).map(move |(j, _)| (i, j)))
+    (0..matrix.nrows())
+        .flat_map(move |i| below(i).filter(|(_, entry)| **entry != 0.0).map(move |(j, _)| (i, j)))
 }
 
 pub(crate) fn edge_count(matrix: &Matrix) -> usize {

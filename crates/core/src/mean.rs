@@ -35,7 +35,9 @@ impl Centring {
 
     /// Whether every cell gets a mean of its own.
     pub(crate) fn is_per_cell(&self, shape: &Shape) -> bool {
-        let free = |modes: &[usize]| modes.iter().map(|&mode| shape.sizes()[mode]).product::<usize>() == shape.cells();
+        let free = |modes: &[usize]| {
+            modes.iter().map(|&mode| shape.sizes()[mode]).product::<usize>() == shape.cells()
+        };
         match self {
             Self::Cell => true,
             Self::Grand => free(&[]),
@@ -76,7 +78,9 @@ pub(crate) fn level<T: Real>(values: &[T]) -> f64 {
     crate::kernel::vectorised!(for group in groups {
         sums.iter_mut().zip(group).for_each(|(sum, x)| *sum += x.widen() - first);
     });
-    first + (sums.iter().sum::<f64>() + rest.iter().map(|x| x.widen() - first).sum::<f64>()) / values.len() as f64
+    first
+        + (sums.iter().sum::<f64>() + rest.iter().map(|x| x.widen() - first).sum::<f64>())
+            / values.len() as f64
 }
 
 /// As users write it: `cell`, `grand`, `zero`, or modes counted from 1 and joined by commas.

@@ -191,8 +191,12 @@ impl Options {
             "missing" => self.missing = given.read("'error' or 'drop'", |_| true)?,
             "labels" => self.labels = Some(parse_labels(given.value)?),
             "tol" => self.tol = given.read("a number above 0 and below 1", |&tol| tol > 0.0 && tol < 1.0)?,
-            "max_iterations" => self.max_iterations = Some(given.read("a whole number from 1 up", |&n| n > 0)?),
-            "shrinkage" => self.shrinkage = given.read("a number from 0 to 1", |a| (0.0..=1.0).contains(a))?,
+            "max_iterations" => {
+                self.max_iterations = Some(given.read("a whole number from 1 up", |&n| n > 0)?)
+            }
+            "shrinkage" => {
+                self.shrinkage = given.read("a number from 0 to 1", |a| (0.0..=1.0).contains(a))?
+            }
             "updates" => self.updates = Some(given.read("'cyclic' or 'greedy'", |_| true)?),
             _ => {
                 ensure!(self.penalty == Penalty::Chosen, Option, "give rho or edges, not both");
@@ -200,7 +204,9 @@ impl Options {
                     let valid = |rho: &PerMode<f64>| rho.values().iter().all(|&rho| rho >= 0.0);
                     Penalty::Rho(given.read("a finite number from 0 up, or a list of one per mode", valid)?)
                 } else {
-                    Penalty::Edges(given.read("a whole number from 0 up, or a list of one per mode", |_| true)?)
+                    Penalty::Edges(
+                        given.read("a whole number from 0 up, or a list of one per mode", |_| true)?,
+                    )
                 };
             }
         }
@@ -241,6 +247,8 @@ pub fn parse_labels(value: &Value) -> Result<Labels> {
     };
     let mode = |labels: &Value| labels.as_array()?.iter().map(label).collect();
     value.as_array().and_then(|modes| modes.iter().map(mode).collect()).ok_or_else(|| {
-        Error::Option(r#"labels is one list of labels per mode, such as [["Cz", "Pz"], ["early", "late"]]"#.into())
+        Error::Option(
+            r#"labels is one list of labels per mode, such as [["Cz", "Pz"], ["early", "late"]]"#.into(),
+        )
     })
 }

@@ -32,7 +32,8 @@ pub(crate) struct Sums {
 impl Sums {
     /// Zero sums for the modes that are `wanted`.
     pub fn of_modes(shape: &Shape, wanted: impl Fn(usize) -> bool, totals: bool) -> Self {
-        let modes = shape.sizes().iter().enumerate().map(|(k, &d)| wanted(k).then(|| FibreSums::new(d, totals)));
+        let modes =
+            shape.sizes().iter().enumerate().map(|(k, &d)| wanted(k).then(|| FibreSums::new(d, totals)));
         Self { modes: modes.collect(), ..Self::default() }
     }
 
@@ -52,16 +53,18 @@ impl Sums {
 
     /// The mean outer product of each wanted mode's fibres, given that `n` samples were summed.
     pub fn grams(&self, shape: &Shape, n: f64) -> Vec<Matrix> {
-        let gram = |(k, sums): (usize, &Option<FibreSums>)| Some(sums.as_ref()?.gram((n * shape.fibres(k) as f64).recip()));
+        let gram = |(k, sums): (usize, &Option<FibreSums>)| {
+            Some(sums.as_ref()?.gram((n * shape.fibres(k) as f64).recip()))
+        };
         self.modes.iter().enumerate().filter_map(gram).collect()
     }
-
 }
 
 impl Pass {
     /// A pass that multiplies each mode by its lower-triangular matrix, if it has one.
     pub fn new<'a>(shape: &Shape, roots: impl IntoIterator<Item = Option<&'a Mat<f64>>>) -> Self {
-        let triangles = roots.into_iter().map(|root| root.map(Triangle::new)).pad_using(shape.order(), |_| None);
+        let triangles =
+            roots.into_iter().map(|root| root.map(Triangle::new)).pad_using(shape.order(), |_| None);
         Self { shape: shape.clone(), triangles: triangles.collect() }
     }
 
@@ -97,7 +100,8 @@ impl Pass {
             let start = buffer.as_ptr().align_offset(64).min(7);
             let block = &mut buffer[start..start + len];
             with_values!(samples, |values| match offset {
-                Offset::Cells(origin) if !sums.cells.is_empty() => kernel::centre_and_sum(values, origin, block, &mut sums.cells),
+                Offset::Cells(origin) if !sums.cells.is_empty() =>
+                    kernel::centre_and_sum(values, origin, block, &mut sums.cells),
                 _ => kernel::centre(values, offset, block),
             });
             if !sums.squares.is_empty() {

@@ -166,10 +166,13 @@ impl Samples {
         let permutes = modes.iter().copied().sorted().eq(0..self.shape.order());
         ensure!(permutes, Input, "{modes:?} is no permutation of the modes of shape {}", self.shape);
         let shape = Shape::new(modes.iter().map(|&mode| self.shape.sizes()[mode]))?;
-        let positions = grid::positions(&shape, &modes.iter().map(|&mode| self.shape.stride(mode)).collect_vec());
+        let positions =
+            grid::positions(&shape, &modes.iter().map(|&mode| self.shape.stride(mode)).collect_vec());
         let transposed = with_values!(self, |values| {
             let mut moved = Vec::with_capacity(values.len());
-            values.chunks(positions.len()).for_each(|sample| moved.extend(positions.iter().map(|&at| sample[at])));
+            values
+                .chunks(positions.len())
+                .for_each(|sample| moved.extend(positions.iter().map(|&at| sample[at])));
             Self::new(shape, moved)?
         });
         Ok(transposed.with_rounding(self.rounding))

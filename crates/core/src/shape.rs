@@ -30,7 +30,12 @@ impl Shape {
         let sizes = given.iter().map(|&d| d.try_into().unwrap_or(0)).collect_vec();
         ensure!(!sizes.contains(&0), Input, "shape {} has a size below 1", given.iter().join("x"));
         let cells = sizes.iter().fold(1usize, |p, &d| p.saturating_mul(d));
-        ensure!(cells <= MAX_CELLS, Input, "shape {} has more than {MAX_CELLS} cells", given.iter().join("x"));
+        ensure!(
+            cells <= MAX_CELLS,
+            Input,
+            "shape {} has more than {MAX_CELLS} cells",
+            given.iter().join("x")
+        );
         Ok(Self(sizes.into()))
     }
 

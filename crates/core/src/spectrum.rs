@@ -50,7 +50,11 @@ impl Spectrum {
                 break;
             }
             spectrum.least += step;
-            spectrum.weights.iter_mut().zip(&spectrum.nodes).for_each(|(weight, t)| *weight *= (-t * step).exp());
+            spectrum
+                .weights
+                .iter_mut()
+                .zip(&spectrum.nodes)
+                .for_each(|(weight, t)| *weight *= (-t * step).exp());
         }
         spectrum
     }
@@ -106,7 +110,10 @@ impl Spectrum {
 
     fn combine(&self, mode: usize, weights: &[f64]) -> Vec<f64> {
         let mut sums = vec![0.0; self.excess[mode].len()];
-        weights.iter().enumerate().for_each(|(r, &weight)| axpy(weight, self.decay[mode].col_as_slice(r), &mut sums));
+        weights
+            .iter()
+            .enumerate()
+            .for_each(|(r, &weight)| axpy(weight, self.decay[mode].col_as_slice(r), &mut sums));
         sums
     }
 
@@ -184,7 +191,10 @@ mod tests {
         // The grid itself loses nine digits in 1e-7 − 0.5 + 0.5.
         let close = |a: &[f64], b: &[f64]| a.iter().zip(b).all(|(a, b)| (a / b - 1.0).abs() < 1e-8);
         for mode in 0..3 {
-            assert!(close(&spectrum.marginal(mode), &grid::index_means(&shape, &over_grid(f64::recip), mode)));
+            assert!(close(
+                &spectrum.marginal(mode),
+                &grid::index_means(&shape, &over_grid(f64::recip), mode)
+            ));
             let squares = grid::index_means(&shape, &over_grid(|x| x.powi(-2)), mode);
             assert!(close(&spectrum.square_marginal(mode), &squares));
         }

@@ -51,13 +51,18 @@ impl Whitener {
             let svd = svd.map_err(|_| Error::Input("a factor of the model is out of range".into()))?;
             Ok(linalg::product(svd.V(), svd.U().transpose()))
         };
-        self.rotations.get_or_init(|| self.roots.iter().map(rotation).collect()).as_deref().map_err(Error::clone)
+        self.rotations
+            .get_or_init(|| self.roots.iter().map(rotation).collect())
+            .as_deref()
+            .map_err(Error::clone)
     }
 
     /// Θ_k^½ for each mode.
     pub(crate) fn symmetric_roots(&self) -> Result<&[Matrix]> {
         let pairs = self.rotations()?.iter().zip(&self.roots);
-        Ok(self.symmetric.get_or_init(|| pairs.map(|(q, root)| linalg::product(q.as_ref(), root.as_ref())).collect()))
+        Ok(self
+            .symmetric
+            .get_or_init(|| pairs.map(|(q, root)| linalg::product(q.as_ref(), root.as_ref())).collect()))
     }
 
     /// The pass that undoes [`Self::pass`].

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::catalog::{DynamicFileCatalog, Session, TableProvider, TableProviderFactory, UrlTableFactory};
+use datafusion::catalog::{
+    DynamicFileCatalog, Session, TableProvider, TableProviderFactory, UrlTableFactory,
+};
 use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::FairSpillPool;
@@ -12,7 +14,9 @@ use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::logical_expr::CreateExternalTable;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use kronfusion_udfs::{Progress, ShapeLiterals, TensorChecks, aggregate_functions, machine_memory, scalar_functions};
+use kronfusion_udfs::{
+    Progress, ShapeLiterals, TensorChecks, aggregate_functions, machine_memory, scalar_functions,
+};
 
 use crate::ParquetTable;
 use crate::plan::TensorPlans;
@@ -26,7 +30,10 @@ pub fn register(ctx: &SessionContext) {
     let state = ctx.state_ref();
     let mut state = state.write();
     if !state.physical_optimizers().iter().any(|rule| rule.name() == TensorPlans.name()) {
-        *state = with_rules(SessionStateBuilder::new_from_existing(state.clone()).with_session_id(state.session_id().into())).build();
+        *state = with_rules(
+            SessionStateBuilder::new_from_existing(state.clone()).with_session_id(state.session_id().into()),
+        )
+        .build();
     }
     // Registering fails only for a registry that cannot be changed, which a session's is not.
     scalar_functions().into_iter().for_each(|function| _ = state.register_udf(function.into()));
@@ -72,7 +79,8 @@ impl Settings {
         execution.parquet.max_row_group_bytes = "33554432".parse().ok();
 
         let limit = self.memory_limit.unwrap_or(machine_memory() / 5 * 3);
-        execution.sort_spill_reservation_bytes = execution.sort_spill_reservation_bytes.min(limit / 16 / execution.target_partitions);
+        execution.sort_spill_reservation_bytes =
+            execution.sort_spill_reservation_bytes.min(limit / 16 / execution.target_partitions);
         let memory_pool = Arc::new(FairSpillPool::new(limit));
         let object_store_registry = Arc::new(CloudStores::new(self.anonymous));
         // The default runtime makes no files until it spills, so building it cannot fail.
@@ -83,7 +91,10 @@ impl Settings {
         let mut state = with_rules(builder.with_default_features()).build();
         let tables = Arc::new(ParquetTables(runtime));
         state.table_factories_mut().insert("PARQUET".into(), Arc::clone(&tables) as _);
-        state.register_catalog_list(Arc::new(DynamicFileCatalog::new(Arc::clone(state.catalog_list()), tables)));
+        state.register_catalog_list(Arc::new(DynamicFileCatalog::new(
+            Arc::clone(state.catalog_list()),
+            tables,
+        )));
         let ctx = SessionContext::new_with_state(state);
         register(&ctx);
         ctx
@@ -109,7 +120,9 @@ impl UrlTableFactory for ParquetTables {
 impl TableProviderFactory for ParquetTables {
     async fn create(&self, _: &dyn Session, command: &CreateExternalTable) -> Result<Arc<dyn TableProvider>> {
         if !command.schema.fields().is_empty() {
-            return plan_err!("the columns of a Parquet table come from its files; leave the list of columns out");
+            return plan_err!(
+                "the columns of a Parquet table come from its files; leave the list of columns out"
+            );
         }
         Ok(Arc::new(ParquetTable::open(&self.0, &command.locations).await?))
     }

@@ -8,7 +8,6 @@ use kronfusion_core::{Fit, Method};
 use crate::arguments::Doc;
 use crate::estimator::{ModelArgument, Spec};
 
-
 const DOC: Doc = Doc {
     syntax: "flip_flop(x [, start] [, options])",
     description: "The maximum-likelihood product model (tensor normal), for a table of any size. `start` \

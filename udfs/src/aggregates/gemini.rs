@@ -21,5 +21,7 @@ pub(crate) static SPEC: Spec = Spec {
     model: ModelArgument::None,
     doc: LazyLock::new(|| DOC.build()),
     returns: Fit::data_type,
-    evaluate: |groups| Ok(Fit::to_array(&groups.with_grams(|grams, options, job| gemini(&grams, options, job))?)),
+    evaluate: |groups| {
+        Ok(Fit::to_array(&groups.with_grams(|grams, options, job| gemini(&grams, options, job))?))
+    },
 };

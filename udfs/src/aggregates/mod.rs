@@ -12,7 +12,14 @@ pub(crate) mod tlasso;
 use datafusion::logical_expr::AggregateUDF;
 
 pub(crate) fn all() -> Vec<AggregateUDF> {
-    let estimators =
-        [&tensor_grams::SPEC, &partial_traces::SPEC, &flip_flop::SPEC, &teralasso::SPEC, &teralasso_path::SPEC, &gemini::SPEC, &tlasso::SPEC];
+    let estimators = [
+        &tensor_grams::SPEC,
+        &partial_traces::SPEC,
+        &flip_flop::SPEC,
+        &teralasso::SPEC,
+        &teralasso_path::SPEC,
+        &gemini::SPEC,
+        &tlasso::SPEC,
+    ];
     estimators.iter().map(|spec| spec.udaf()).chain([tensor_agg::TensorAgg::udaf()]).collect()
 }

@@ -8,7 +8,6 @@ use kronfusion_core::{Grams, Method};
 use crate::arguments::Doc;
 use crate::estimator::{ModelArgument, Spec};
 
-
 const DOC: Doc = Doc {
     syntax: "partial_traces(x, model [, options])",
     description: "The mode Grams of the centred samples after each mode is multiplied by the symmetric \

@@ -8,7 +8,6 @@ use kronfusion_core::{Grams, Method};
 use crate::arguments::Doc;
 use crate::estimator::{ModelArgument, Spec};
 
-
 const DOC: Doc = Doc {
     syntax: "tensor_grams(x or grams [, options])",
     description: "The mode Grams of the samples: small statistics that can be stored, merged, and fitted \

@@ -10,7 +10,6 @@ use kronfusion_core::{Fit, Method, teralasso_path};
 use crate::arguments::Doc;
 use crate::estimator::{ModelArgument, Spec};
 
-
 const DOC: Doc = Doc {
     syntax: "teralasso_path(x or grams [, options])",
     description: "A list of `{rho, edges, score, model}`, one for each penalty that `teralasso` would try, \
@@ -24,7 +23,9 @@ pub(crate) static SPEC: Spec = Spec {
     model: ModelArgument::None,
     doc: LazyLock::new(|| DOC.build()),
     returns: || to_array(&[]).data_type().clone(),
-    evaluate: |groups| Ok(to_array(&groups.with_grams(|grams, options, job| teralasso_path(&grams, options, job))?)),
+    evaluate: |groups| {
+        Ok(to_array(&groups.with_grams(|grams, options, job| teralasso_path(&grams, options, job))?))
+    },
 };
 
 fn to_array(paths: &[Option<Vec<Fit>>]) -> ArrayRef {

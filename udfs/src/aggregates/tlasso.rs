@@ -8,7 +8,6 @@ use kronfusion_core::{Fit, Method};
 use crate::arguments::Doc;
 use crate::estimator::{ModelArgument, Spec};
 
-
 const DOC: Doc = Doc {
     syntax: "tlasso(x [, options])",
     description: "A sparse product model: the graphical lasso on each mode's correlations with the other \

@@ -48,10 +48,18 @@ impl Groups {
         groups
     }
 
-    fn set_models(&mut self, models: &ArrayRef, indices: &[usize], rows: impl Iterator<Item = usize>) -> Result<()> {
+    fn set_models(
+        &mut self,
+        models: &ArrayRef,
+        indices: &[usize],
+        rows: impl Iterator<Item = usize>,
+    ) -> Result<()> {
         // Neighbouring rows mostly have the same group and the very same view.
         let views = models.as_binary_view_opt().map(|packed| packed.views());
-        for (group, _, row) in rows.map(|row| (group_of(indices, row), views.map(|views| views[row]), row)).dedup_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
+        for (group, _, row) in rows
+            .map(|row| (group_of(indices, row), views.map(|views| views[row]), row))
+            .dedup_by(|a, b| (a.0, a.1) == (b.0, b.1))
+        {
             self.groups[group].set_model(&self.call, models, row)?;
         }
         Ok(())
@@ -59,10 +67,19 @@ impl Groups {
 }
 
 impl GroupsAccumulator for Groups {
-    fn update_batch(&mut self, values: &[ArrayRef], indices: &[usize], filter: Option<&BooleanArray>, total: usize) -> Result<()> {
+    fn update_batch(
+        &mut self,
+        values: &[ArrayRef],
+        indices: &[usize],
+        filter: Option<&BooleanArray>,
+        total: usize,
+    ) -> Result<()> {
         self.groups.resize_with(total, Group::default);
         let call = Arc::clone(&self.call);
-        let rows = || (0..values[0].len()).filter(|&row| filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row)));
+        let rows = || {
+            (0..values[0].len())
+                .filter(|&row| filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row)))
+        };
         if let Some(at) = call.model_at {
             self.set_models(&values[at], indices, rows())?;
         }
@@ -70,7 +87,8 @@ impl GroupsAccumulator for Groups {
             let mut merge = |row: usize| {
                 let Some(part) = Grams::from_row(&values[0], row)? else { return Ok(()) };
                 let asked = part.asked();
-                let merged = self.edit(group_of(indices, row), |group, call| group.merge_grams(call, part, asked));
+                let merged =
+                    self.edit(group_of(indices, row), |group, call| group.merge_grams(call, part, asked));
                 merged.map_err(|error| kronfusion_arrow::Error::from(error).at(row))
             };
             return rows().try_for_each(&mut merge).in_column(&call.field);
@@ -87,7 +105,8 @@ impl GroupsAccumulator for Groups {
     }
 
     fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
-        let (mut grams, mut samples, mut dropped, mut models, mut means) = (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut grams, mut samples, mut dropped, mut models, mut means) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for group in self.take(emit_to) {
             let states = match group.summary {
                 Some(Summary::Grams(grams)) => (grams.state().or_fail()?, None),
@@ -100,13 +119,18 @@ impl GroupsAccumulator for Groups {
             models.push(group.model.map(|(packed, _)| packed));
             means.push(group.stored_mean.map(|mean| mean.to_string()));
         }
-        let summary = if self.call.spec.needs_samples() { SampleState::to_array(&samples) } else { Grams::to_array(&grams) };
+        let summary = if self.call.spec.needs_samples() {
+            SampleState::to_array(&samples)
+        } else {
+            Grams::to_array(&grams)
+        };
         Ok(vec![summary, i64::array(dropped), Bytes::array(models), String::array(means)])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef], indices: &[usize], total: usize) -> Result<()> {
         self.groups.resize_with(total, Group::default);
-        let (summaries, dropped, means) = (&states[0], states[1].as_primitive::<Int64Type>(), states[3].as_string::<i32>());
+        let (summaries, dropped, means) =
+            (&states[0], states[1].as_primitive::<Int64Type>(), states[3].as_string::<i32>());
         self.set_models(&states[2], indices, 0..summaries.len())?;
         for (row, mean) in means.iter().enumerate() {
             let merge = |group: &mut Group, call: &Call| -> kronfusion_arrow::Result<()> {
@@ -172,7 +196,11 @@ impl Accumulator for Whole {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let result = if self.evaluated_once { self.groups().evaluate(EmitTo::All) } else { self.groups().clone().evaluate(EmitTo::All) };
+        let result = if self.evaluated_once {
+            self.groups().evaluate(EmitTo::All)
+        } else {
+            self.groups().clone().evaluate(EmitTo::All)
+        };
         ScalarValue::try_from_array(&result?, 0)
     }
 

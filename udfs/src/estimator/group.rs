@@ -8,8 +8,8 @@ use datafusion::arrow::datatypes::FieldRef;
 use datafusion::error::Result;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_core::{
-    self as core, Axes, Centring, Error, Fit, GramAccumulator, Grams, Job, Method, Model, Options, SampleAccumulator, Shape,
-    Stage, ensure,
+    self as core, Axes, Centring, Error, Fit, GramAccumulator, Grams, Job, Method, Model, Options,
+    SampleAccumulator, Shape, Stage, ensure,
 };
 use rayon::prelude::*;
 
@@ -38,11 +38,31 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(super) fn new(spec: &'static Spec, field: &FieldRef, model_at: Option<usize>, options: Options, run: Option<Arc<Run>>) -> Result<Self> {
-        let reader = (!Grams::is(field.data_type())).then(|| SampleReader::new(field, options.missing)).transpose()?;
+    pub(super) fn new(
+        spec: &'static Spec,
+        field: &FieldRef,
+        model_at: Option<usize>,
+        options: Options,
+        run: Option<Arc<Run>>,
+    ) -> Result<Self> {
+        let reader =
+            (!Grams::is(field.data_type())).then(|| SampleReader::new(field, options.missing)).transpose()?;
         let job = run.as_ref().map(Run::job).unwrap_or_default();
-        let call = Self { spec, options, job, field: Arc::clone(field), reader, model_at, run, models: ModelCache::default() };
-        call.reader.iter().filter_map(SampleReader::axes).try_for_each(|axes| call.admit(axes.shape())).or_fail()?;
+        let call = Self {
+            spec,
+            options,
+            job,
+            field: Arc::clone(field),
+            reader,
+            model_at,
+            run,
+            models: ModelCache::default(),
+        };
+        call.reader
+            .iter()
+            .filter_map(SampleReader::axes)
+            .try_for_each(|axes| call.admit(axes.shape()))
+            .or_fail()?;
         Ok(call)
     }
 
@@ -95,7 +115,10 @@ impl Group {
             match &self.model {
                 Some((known, _)) if models::digest(known) != models::digest(&packed) => {
                     let method = call.spec.method;
-                    return Err(Error::Input(format!("{method} was given two models in one group; add the model's key to GROUP BY"))).or_fail();
+                    return Err(Error::Input(format!(
+                        "{method} was given two models in one group; add the model's key to GROUP BY"
+                    )))
+                    .or_fail();
                 }
                 Some(_) => {}
                 None => self.model = Some((packed.clone(), call.models.unpack(&packed)?)),
@@ -110,13 +133,17 @@ impl Group {
             call.admit(axes.shape())?;
             let (axes, mean) = (axes.clone(), call.options.mean.clone());
             self.summary = match (call.spec.model, &self.model) {
-                _ if call.spec.needs_samples() => Some(Summary::Samples(SampleAccumulator::new(axes, &call.job).into())),
+                _ if call.spec.needs_samples() => {
+                    Some(Summary::Samples(SampleAccumulator::new(axes, &call.job).into()))
+                }
                 (ModelArgument::Whitening, None) => None,
                 (_, Some((_, model))) => {
                     let mean = mean.or_else(|| model.centring().cloned());
                     Some(Summary::Grams(GramAccumulator::whitened(axes, mean, model.whitener()?)?.into()))
                 }
-                _ => Some(Summary::Grams(GramAccumulator::new(axes, mean.or(self.stored_mean.clone()))?.into())),
+                _ => Some(Summary::Grams(
+                    GramAccumulator::new(axes, mean.or(self.stored_mean.clone()))?.into(),
+                )),
             };
         }
         Ok(self.summary.as_mut())
@@ -153,19 +180,31 @@ pub(crate) struct Finished<'a> {
 }
 
 impl Finished<'_> {
-    fn map<T: Send>(self, finish: impl Fn(Summary, u64, Option<&Model>) -> core::Result<Option<T>> + Sync) -> Result<Vec<Option<T>>> {
+    fn map<T: Send>(
+        self,
+        finish: impl Fn(Summary, u64, Option<&Model>) -> core::Result<Option<T>> + Sync,
+    ) -> Result<Vec<Option<T>>> {
         let one = |Group { summary, dropped, model, .. }| {
             self.call.job.check()?;
-            summary.map_or(Ok(None), |summary| finish(summary, dropped, model.as_ref().map(|(_, model)| &**model)))
+            summary.map_or(Ok(None), |summary| {
+                finish(summary, dropped, model.as_ref().map(|(_, model)| &**model))
+            })
         };
-        let parallel = self.groups.len() > 1 && self.call.run.as_ref().is_none_or(|run| run.fits_parallel_solvers());
-        let results: core::Result<_> =
-            if parallel { self.groups.into_par_iter().map(one).collect() } else { self.groups.into_iter().map(one).collect() };
+        let parallel =
+            self.groups.len() > 1 && self.call.run.as_ref().is_none_or(|run| run.fits_parallel_solvers());
+        let results: core::Result<_> = if parallel {
+            self.groups.into_par_iter().map(one).collect()
+        } else {
+            self.groups.into_iter().map(one).collect()
+        };
         results.or_fail()
     }
 
     /// A result from the statistics of each group that has samples.
-    pub fn with_grams<T: Send>(self, solve: impl Fn(Grams, &Options, &Job) -> core::Result<T> + Sync) -> Result<Vec<Option<T>>> {
+    pub fn with_grams<T: Send>(
+        self,
+        solve: impl Fn(Grams, &Options, &Job) -> core::Result<T> + Sync,
+    ) -> Result<Vec<Option<T>>> {
         let Call { options, job, .. } = self.call;
         self.map(|summary, dropped, _| {
             let Summary::Grams(accumulator) = summary else { return Ok(None) };
@@ -190,7 +229,9 @@ impl Finished<'_> {
                 Stage::Done(fit) => *fit,
                 Stage::Scan(scans) => {
                     let so_far = scans.so_far().clone();
-                    let problem = run.as_ref().map_or_else(|| NO_RESCAN.into(), |run| format!("{UNFINISHED}{}", run.defer(scans)));
+                    let problem = run
+                        .as_ref()
+                        .map_or_else(|| NO_RESCAN.into(), |run| format!("{UNFINISHED}{}", run.defer(scans)));
                     Fit { model: Err(problem), ..so_far }
                 }
             }))

@@ -16,8 +16,8 @@ use datafusion::logical_expr::function::{AccumulatorArgs, AggregateFunctionSimpl
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, Expr, GroupsAccumulator, Signature, Volatility,
-    udaf_default_schema_name,
+    Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, Expr, GroupsAccumulator, Signature,
+    Volatility, udaf_default_schema_name,
 };
 use datafusion::physical_expr::PhysicalExpr;
 pub(crate) use group::{Call, Finished};
@@ -53,7 +53,13 @@ pub(crate) struct Spec {
 
 impl Spec {
     pub fn udaf(&'static self) -> AggregateUDF {
-        Estimator { spec: self, signature: Signature::user_defined(Volatility::Immutable), slot: None, stored: None }.into()
+        Estimator {
+            spec: self,
+            signature: Signature::user_defined(Volatility::Immutable),
+            slot: None,
+            stored: None,
+        }
+        .into()
     }
 
     /// Whether the mode Grams are not enough.
@@ -65,9 +71,15 @@ impl Spec {
     fn roles<'a>(&self, types: impl Iterator<Item = &'a DataType>) -> Result<(Option<usize>, Option<usize>)> {
         let mut rest = types.enumerate().peekable();
         let samples = rest.next();
-        let model = rest.next_if(|(_, data_type)| self.model != ModelArgument::None && models::is_model(data_type));
-        let options = rest.next_if(|(_, data_type)| matches!(data_type, DataType::Struct(_) | DataType::Utf8View | DataType::Utf8));
-        if samples.is_none() || rest.next().is_some() || self.model == ModelArgument::Whitening && model.is_none() {
+        let model =
+            rest.next_if(|(_, data_type)| self.model != ModelArgument::None && models::is_model(data_type));
+        let options = rest.next_if(|(_, data_type)| {
+            matches!(data_type, DataType::Struct(_) | DataType::Utf8View | DataType::Utf8)
+        });
+        if samples.is_none()
+            || rest.next().is_some()
+            || self.model == ModelArgument::Whitening && model.is_none()
+        {
             let (syntax, valid) = (&self.doc.syntax_example, self.method.options().join(", "));
             return plan_err!("the call is {syntax}, where the options are one struct with any of {valid}");
         }
@@ -141,7 +153,8 @@ impl Estimator {
             return plan_err!("{} does not take DISTINCT; use SELECT DISTINCT in a subquery", self.name());
         }
         let (model_at, _) = self.spec.roles(args.expr_fields.iter().map(|field| field.data_type()))?;
-        let (options, run) = (self.options(args.exprs, args.expr_fields)?, self.slot.as_ref().and_then(RunSlot::get));
+        let (options, run) =
+            (self.options(args.exprs, args.expr_fields)?, self.slot.as_ref().and_then(RunSlot::get));
         Ok(Groups::new(Call::new(self.spec, self.samples(args.expr_fields), model_at, options, run)?))
     }
 }
@@ -188,7 +201,8 @@ impl AggregateUDFImpl for Estimator {
             let names = fields.iter().map(|field| (field.name().clone(), serde_json::Value::Null)).collect();
             Options::parse(self.spec.method, &names).or_fail()?;
         }
-        if Grams::is(&types[0]) && (self.spec.needs_samples() || self.spec.model == ModelArgument::Whitening) {
+        if Grams::is(&types[0]) && (self.spec.needs_samples() || self.spec.model == ModelArgument::Whitening)
+        {
             return plan_err!(
                 "{} needs the samples, as mode Grams do not determine its result; \
                  give it the tensor column, or fit stored statistics with teralasso or gemini",
@@ -209,8 +223,17 @@ impl AggregateUDFImpl for Estimator {
 
     fn state_fields(&self, args: StateFieldsArgs<'_>) -> Result<Vec<FieldRef>> {
         let summary = if self.spec.needs_samples() { SampleState::data_type() } else { Grams::data_type() };
-        let parts = [("summary", summary), ("dropped", DataType::Int64), ("model", DataType::BinaryView), ("mean", DataType::Utf8)];
-        Ok(parts.map(|(name, data_type)| Arc::new(Field::new(format_state_name(args.name, name), data_type, true))).into())
+        let parts = [
+            ("summary", summary),
+            ("dropped", DataType::Int64),
+            ("model", DataType::BinaryView),
+            ("mean", DataType::Utf8),
+        ];
+        Ok(parts
+            .map(|(name, data_type)| {
+                Arc::new(Field::new(format_state_name(args.name, name), data_type, true))
+            })
+            .into())
     }
 
     fn accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {

@@ -60,7 +60,13 @@ impl SampleReader {
                     push(0, 0, &run.samples)?;
                     continue;
                 }
-                let members = run.rows.iter().enumerate().map(|(at, &row)| (groups[original(row)], at)).sorted().collect_vec();
+                let members = run
+                    .rows
+                    .iter()
+                    .enumerate()
+                    .map(|(at, &row)| (groups[original(row)], at))
+                    .sorted()
+                    .collect_vec();
                 for members in members.chunk_by(|a, b| a.0 == b.0) {
                     let ((group, first), (_, last)) = (members[0], members[members.len() - 1]);
                     let samples = match last - first + 1 == members.len() {

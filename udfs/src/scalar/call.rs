@@ -56,28 +56,57 @@ impl Call<'_> {
             ColumnarValue::Scalar(value) => value.to_array()?,
         };
         let read = || {
-            let Some(run) = Layout::new(self.field(at), Hints::default())?.read(&array)?.finite(Missing::Error)?.runs.pop() else {
+            let Some(run) = Layout::new(self.field(at), Hints::default())?
+                .read(&array)?
+                .finite(Missing::Error)?
+                .runs
+                .pop()
+            else {
                 return Ok(None);
             };
             let shape = run.samples.shape();
-            ensure!(matches!(shape.sizes(), [rows, columns] if rows == columns), Input, "its shape is {shape}");
+            ensure!(
+                matches!(shape.sizes(), [rows, columns] if rows == columns),
+                Input,
+                "its shape is {shape}"
+            );
             Ok::<_, Error>(square_matrix(&run.samples.to_f64()))
         };
-        let explain = |error| kronfusion_core::Error::Input(format!("argument {} must be a square matrix, as a list of rows: {error}", at + 1));
+        let explain = |error| {
+            kronfusion_core::Error::Input(format!(
+                "argument {} must be a square matrix, as a list of rows: {error}",
+                at + 1
+            ))
+        };
         if array.data_type().is_null() { Ok(None) } else { read().map_err(explain).or_fail() }
     }
 
     /// `each(model, mode)` for every row, with the mode in the second argument.
-    pub fn per_mode<T>(&self, each: impl Fn(&Model, usize) -> kronfusion_core::Result<T>) -> Result<Vec<Option<T>>> {
+    pub fn per_mode<T>(
+        &self,
+        each: impl Fn(&Model, usize) -> kronfusion_core::Result<T>,
+    ) -> Result<Vec<Option<T>>> {
         let one = |(row, mode): (usize, Option<i64>)| {
-            self.model(0, row)?.zip(mode).map(|(model, mode)| each(&model, model.shape().mode(mode)?)).transpose().or_fail()
+            self.model(0, row)?
+                .zip(mode)
+                .map(|(model, mode)| each(&model, model.shape().mode(mode)?))
+                .transpose()
+                .or_fail()
         };
         self.integers(1)?.iter().enumerate().map(one).collect()
     }
 
     /// `each(a, b, row)` for the models in the first two arguments of every row.
-    pub fn per_pair<T>(&self, each: impl Fn(&Model, &Model, usize) -> kronfusion_core::Result<Option<T>>) -> Result<Vec<Option<T>>> {
-        let one = |row: usize| self.model(0, row)?.zip(self.model(1, row)?).map_or(Ok(None), |(a, b)| each(&a, &b, row)).or_fail();
+    pub fn per_pair<T>(
+        &self,
+        each: impl Fn(&Model, &Model, usize) -> kronfusion_core::Result<Option<T>>,
+    ) -> Result<Vec<Option<T>>> {
+        let one = |row: usize| {
+            self.model(0, row)?
+                .zip(self.model(1, row)?)
+                .map_or(Ok(None), |(a, b)| each(&a, &b, row))
+                .or_fail()
+        };
         (0..self.rows()).map(one).collect()
     }
 
@@ -93,9 +122,14 @@ impl Call<'_> {
     /// The rows of each model in an argument.
     pub fn rows_by_model(&self, at: usize) -> Result<Vec<(Arc<Model>, Vec<usize>)>> {
         let ColumnarValue::Array(array) = &self.args.args[at] else {
-            return Ok(self.model(at, 0)?.map(|model| (model, (0..self.rows()).collect())).into_iter().collect());
+            return Ok(self
+                .model(at, 0)?
+                .map(|model| (model, (0..self.rows()).collect()))
+                .into_iter()
+                .collect());
         };
-        let (views, mut places, mut found) = (array.as_binary_view_opt(), HashMap::new(), Vec::<(Arc<Model>, Vec<usize>)>::new());
+        let (views, mut places, mut found) =
+            (array.as_binary_view_opt(), HashMap::new(), Vec::<(Arc<Model>, Vec<usize>)>::new());
         for row in (0..self.rows()).filter(|&row| array.is_valid(row)) {
             let key = views.map_or(row as u128, |packed| models::digest(packed.value(row)));
             let place = *places.entry(key).or_insert(found.len());
@@ -108,20 +142,34 @@ impl Call<'_> {
     }
 
     /// Calls `each(model, samples, their rows)` for the samples in the first argument, by the model in the second.
-    pub fn score(&self, mut each: impl FnMut(&Model, &Samples, &[usize]) -> kronfusion_core::Result<()>) -> Result<()> {
+    pub fn score(
+        &self,
+        mut each: impl FnMut(&Model, &Samples, &[usize]) -> kronfusion_core::Result<()>,
+    ) -> Result<()> {
         let (field, models) = (self.field(0), self.rows_by_model(1)?);
         let Some((first, _)) = models.first().filter(|_| !field.data_type().is_null()) else { return Ok(()) };
         let mut model_of = vec![None; self.rows()];
-        models.iter().enumerate().for_each(|(model, (_, rows))| rows.iter().for_each(|&row| model_of[row] = Some(model)));
+        models
+            .iter()
+            .enumerate()
+            .for_each(|(model, (_, rows))| rows.iter().for_each(|&row| model_of[row] = Some(model)));
         let (array, missing) = (self.array(0)?, self.missing()?);
         let mut visit = || {
             // Flat values can only mean the model's shape.
             let layout = Layout::new(field, Hints::default())?.or_shape(first.shape());
             for run in layout.read(&array)?.finite(missing)?.runs {
-                let places = (0..run.rows.len()).filter_map(|at| Some((model_of[run.rows[at]]?, at))).sorted().collect_vec();
+                let places = (0..run.rows.len())
+                    .filter_map(|at| Some((model_of[run.rows[at]]?, at)))
+                    .sorted()
+                    .collect_vec();
                 for places in places.chunk_by(|a, b| a.0 == b.0) {
-                    let (model, places) = (&models[places[0].0].0, places.iter().map(|&(_, at)| at).collect_vec());
-                    let samples = if places.len() == run.rows.len() { run.samples.clone() } else { run.samples.take(&places) };
+                    let (model, places) =
+                        (&models[places[0].0].0, places.iter().map(|&(_, at)| at).collect_vec());
+                    let samples = if places.len() == run.rows.len() {
+                        run.samples.clone()
+                    } else {
+                        run.samples.take(&places)
+                    };
                     let rows = places.iter().map(|&at| run.rows[at]).collect_vec();
                     each(model, &samples, &rows).map_err(|error| Error::from(error).at(rows[0]))?;
                 }
@@ -132,7 +180,10 @@ impl Call<'_> {
     }
 
     /// `number(squared distance, model)` for each sample.
-    pub fn per_distance(&self, number: impl Fn(f64, &Model) -> kronfusion_core::Result<f64>) -> Result<ArrayRef> {
+    pub fn per_distance(
+        &self,
+        number: impl Fn(f64, &Model) -> kronfusion_core::Result<f64>,
+    ) -> Result<ArrayRef> {
         let mut numbers = vec![None; self.rows()];
         self.score(|model, samples, rows| {
             for (&row, squared) in rows.iter().zip(model.squared_distances(samples)?) {

@@ -11,7 +11,8 @@ use datafusion::common::{ScalarValue, internal_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
-    ColumnarValue, Documentation, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, Documentation, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, Volatility,
 };
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
@@ -114,7 +115,9 @@ impl ScalarUDFImpl for Scalar {
         for (position, (field, takes)) in (1..).zip(args.arg_fields.iter().zip(self.spec.takes())) {
             let expected = match takes {
                 Takes::Model | Takes::SharedModel if !models::is_model(field.data_type()) => "a model",
-                Takes::Integer if !(field.data_type().is_integer() || field.data_type().is_null()) => "a whole number",
+                Takes::Integer if !(field.data_type().is_integer() || field.data_type().is_null()) => {
+                    "a whole number"
+                }
                 _ => continue,
             };
             return plan_err!("the call is {syntax}, but argument {position} is not {expected}");
@@ -126,12 +129,15 @@ impl ScalarUDFImpl for Scalar {
         if self.models.is_some() || !self.spec.takes.iter().any(|takes| matches!(takes, Takes::SharedModel)) {
             return Ok(ExprSimplifyResult::Original(args));
         }
-        for (arg, _) in args.iter_mut().zip(self.spec.takes()).filter(|(_, takes)| *takes == Takes::SharedModel) {
+        for (arg, _) in
+            args.iter_mut().zip(self.spec.takes()).filter(|(_, takes)| *takes == Takes::SharedModel)
+        {
             if arg.any_column_refs() && Fit::is(&context.get_data_type(arg)?) {
                 *arg = Pack::wrap(std::mem::take(arg));
             }
         }
-        let own = Self { spec: self.spec, signature: self.signature.clone(), models: Some(ModelCache::default()) };
+        let own =
+            Self { spec: self.spec, signature: self.signature.clone(), models: Some(ModelCache::default()) };
         Ok(ExprSimplifyResult::Simplified(ScalarUDF::from(own).call(args)))
     }
 
@@ -140,7 +146,14 @@ impl ScalarUDFImpl for Scalar {
         if constant {
             args.number_rows = 1;
         }
-        let result = (self.spec.invoke)(&Call { args: &args, models: self.models.as_ref().unwrap_or(&ModelCache::default()) })?;
-        Ok(if constant { ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?) } else { ColumnarValue::Array(result) })
+        let result = (self.spec.invoke)(&Call {
+            args: &args,
+            models: self.models.as_ref().unwrap_or(&ModelCache::default()),
+        })?;
+        Ok(if constant {
+            ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?)
+        } else {
+            ColumnarValue::Array(result)
+        })
     }
 }

@@ -33,11 +33,14 @@ type Labelled = (Edge, String, String);
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {
     let labelled = |model: &Model, mode: Option<usize>| {
-        let label = |edge: Edge| (edge, model.axes().label(edge.mode, edge.i), model.axes().label(edge.mode, edge.j));
+        let label =
+            |edge: Edge| (edge, model.axes().label(edge.mode, edge.i), model.axes().label(edge.mode, edge.j));
         model.edges(mode, usize::MAX).into_iter().map(label).collect()
     };
     let lists = match call.args.args.len() {
-        1 => (0..call.rows()).map(|row| Ok(call.model(0, row)?.map(|model| labelled(&model, None)))).collect(),
+        1 => {
+            (0..call.rows()).map(|row| Ok(call.model(0, row)?.map(|model| labelled(&model, None)))).collect()
+        }
         _ => call.per_mode(|model, mode| Ok(labelled(model, Some(mode)))),
     };
     Ok(to_array(&lists?))

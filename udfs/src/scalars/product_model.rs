@@ -29,7 +29,8 @@ pub(crate) static SPEC: Spec = Spec {
 
 pub(super) fn from_factors(call: &Call<'_>, kind: Kind) -> Result<ArrayRef> {
     let model = |row: usize| {
-        let factors: Option<Vec<_>> = (0..call.args.args.len()).map(|at| call.matrix(at, row)).collect::<Result<_>>()?;
+        let factors: Option<Vec<_>> =
+            (0..call.args.args.len()).map(|at| call.matrix(at, row)).collect::<Result<_>>()?;
         factors.map(|factors| Model::from_factors(kind, factors).map(Fit::given)).transpose().or_fail()
     };
     Ok(Fit::to_array(&(0..call.rows()).map(model).collect::<Result<Vec<_>>>()?))

@@ -29,6 +29,9 @@ pub(crate) static SPEC: Spec = Spec {
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {
     let norms = cast(&call.array(2)?, &DataType::Utf8)?;
-    let norm = |row: usize| norms.is_valid(row).then(|| norms.as_string::<i32>().value(row).parse()).transpose();
-    Ok(f64::array(call.per_pair(|estimate, truth, row| norm(row)?.map(|norm| estimate.relative_error(truth, norm)).transpose())?))
+    let norm =
+        |row: usize| norms.is_valid(row).then(|| norms.as_string::<i32>().value(row).parse()).transpose();
+    Ok(f64::array(call.per_pair(|estimate, truth, row| {
+        norm(row)?.map(|norm| estimate.relative_error(truth, norm)).transpose()
+    })?))
 }

@@ -23,8 +23,14 @@ const DOC: Doc = Doc {
     example: "SELECT tensor([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], {order: 'F'})",
 };
 
-pub(crate) static SPEC: Spec =
-    Spec { name: "tensor", doc: LazyLock::new(|| DOC.build()), takes: &[Takes::Any], arity: 2..=3, returns, invoke };
+pub(crate) static SPEC: Spec = Spec {
+    name: "tensor",
+    doc: LazyLock::new(|| DOC.build()),
+    takes: &[Takes::Any],
+    arity: 2..=3,
+    returns,
+    invoke,
+};
 
 /// For a shape that is no literal yet. The optimiser may fold it into one, and the type must not follow.
 static VARIABLE: Spec = Spec {
@@ -39,18 +45,23 @@ static VARIABLE: Spec = Spec {
 /// The call that keeps the type which this one has now, if it might not.
 pub(crate) fn pin_type(expr: &Expr) -> Option<Expr> {
     let Expr::ScalarFunction(call) = expr else { return None };
-    let ours = call.func.inner().downcast_ref::<Scalar>().is_some_and(|scalar| std::ptr::eq(scalar.spec, &SPEC));
+    let ours =
+        call.func.inner().downcast_ref::<Scalar>().is_some_and(|scalar| std::ptr::eq(scalar.spec, &SPEC));
     (ours && call.args.get(1)?.as_literal().is_none()).then(|| VARIABLE.udf().call(call.args.clone()))
 }
 
 fn returns(args: &ReturnFieldArgs<'_>) -> Result<Field> {
-    let (values, literal) = (&args.arg_fields[0], |at: usize| args.scalar_arguments.get(at).copied().flatten());
+    let (values, literal) =
+        (&args.arg_fields[0], |at: usize| args.scalar_arguments.get(at).copied().flatten());
     let Some(shape) = literal(1).filter(|shape| !shape.is_null()).map(arguments::shape).transpose()? else {
         return Ok(typed(values, None, None));
     };
     let (mut axes, mut dtype) = (Axes::from(shape.clone()), None);
     if !values.data_type().is_null() {
-        axes = Layout::new(values, Hints { shape: Some(shape), ..Hints::default() }).and_then(|layout| layout.axes()).in_column(values)?.unwrap_or(axes);
+        axes = Layout::new(values, Hints { shape: Some(shape), ..Hints::default() })
+            .and_then(|layout| layout.axes())
+            .in_column(values)?
+            .unwrap_or(axes);
     }
     // Programs name modes and indices with JSON text, which unlike a struct is a literal from the start.
     if let Some(text) = literal(2).filter(|options| options.try_as_str().is_some()) {
@@ -59,7 +70,9 @@ fn returns(args: &ReturnFieldArgs<'_>) -> Result<Field> {
         let names = options.get("names").map(|names| serde_json::from_value::<Vec<String>>(names.clone()));
         let names = names.transpose().map_err(|_| plan_datafusion_err!("names is one name per mode"))?;
         let labels = options.get("labels").map(parse_labels).transpose();
-        axes = labels.and_then(|labels| axes.with_names(names.map(Into::into))?.with_labels(labels)).or_fail()?;
+        axes = labels
+            .and_then(|labels| axes.with_names(names.map(Into::into))?.with_labels(labels))
+            .or_fail()?;
     }
     Ok(typed(values, Some(&axes), dtype))
 }
@@ -98,12 +111,15 @@ fn invoke(call: &Call<'_>) -> Result<ArrayRef> {
     let shapes = call.args.args[1].to_array(1)?;
     let (mut tensors, mut start) = (Tensors::default(), 0);
     // A constant shape is one stretch of rows.
-    for end in (1..=shapes.len()).filter(|&end| end == shapes.len() || shapes.slice(end, 1).to_data() != shapes.slice(end - 1, 1).to_data()) {
+    for end in (1..=shapes.len()).filter(|&end| {
+        end == shapes.len() || shapes.slice(end, 1).to_data() != shapes.slice(end - 1, 1).to_data()
+    }) {
         let shape = ScalarValue::try_from_array(&shapes, start)?;
         let rows = if end == shapes.len() { call.rows() } else { end } - start;
         if !shape.is_null() {
             let hints = Hints { shape: Some(arguments::shape(&shape)?), ..hints.clone() };
-            let stretch = Layout::new(field, hints).and_then(|layout| layout.read(&values.slice(start, rows)));
+            let stretch =
+                Layout::new(field, hints).and_then(|layout| layout.read(&values.slice(start, rows)));
             let stretch = stretch.map_err(|error| error.map_row(|row| row + start)).in_column(field)?;
             tensors.holes.extend(stretch.holes.iter().map(|row| row + start));
             for mut run in stretch.runs {

@@ -20,8 +20,14 @@ const DOC: Doc = Doc {
     example: "SELECT tensor(tensor_stack(a, b, c, d), [2, 2]) FROM (VALUES (1, 2, 3, 4)) AS wide (a, b, c, d)",
 };
 
-pub(crate) static SPEC: Spec =
-    Spec { name: "tensor_stack", doc: LazyLock::new(|| DOC.build()), takes: &[Takes::Any], arity: 1..=usize::MAX, returns, invoke };
+pub(crate) static SPEC: Spec = Spec {
+    name: "tensor_stack",
+    doc: LazyLock::new(|| DOC.build()),
+    takes: &[Takes::Any],
+    arity: 1..=usize::MAX,
+    returns,
+    invoke,
+};
 
 fn stack(fields: &[FieldRef]) -> Result<Stack> {
     Stack::new(fields).or_fail()

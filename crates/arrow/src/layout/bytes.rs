@@ -21,9 +21,15 @@ struct Encoding {
 }
 
 pub(super) fn read(array: &ArrayRef, dtype: Option<&DataType>, emit: Emit<'_>) -> Result<()> {
-    let array = if matches!(array.data_type(), DataType::FixedSizeBinary(_)) { cast(array, &DataType::LargeBinary)? } else { array.clone() };
+    let array = if matches!(array.data_type(), DataType::FixedSizeBinary(_)) {
+        cast(array, &DataType::LargeBinary)?
+    } else {
+        array.clone()
+    };
     let rows = cast(&array, &DataType::BinaryView)?;
-    let parse = |(row, bytes)| split(bytes, dtype).map(|(encoding, values)| (row, encoding, values)).map_err(|error| error.at(row));
+    let parse = |(row, bytes)| {
+        split(bytes, dtype).map(|(encoding, values)| (row, encoding, values)).map_err(|error| error.at(row))
+    };
     let rows: Vec<_> = rows.as_binary_view().iter().flatten().enumerate().map(parse).try_collect()?;
     for alike in rows.chunk_by(|a, b| a.1 == b.1) {
         let (first, encoding, values) = &alike[0];
@@ -44,7 +50,11 @@ fn split<'a>(bytes: &'a [u8], dtype: Option<&DataType>) -> Result<(Encoding, &'a
         )),
         (_, Some(dtype)) => {
             let (size, len) = (dtype.primitive_width().unwrap_or(1), bytes.len());
-            ensure!(len > 0 && len.is_multiple_of(size), Input, "a sample has {len} bytes, which are not whole values of {dtype}");
+            ensure!(
+                len > 0 && len.is_multiple_of(size),
+                Input,
+                "a sample has {len} bytes, which are not whole values of {dtype}"
+            );
             let shape = Shape::new([len / size])?;
             Ok((Encoding { dtype: dtype.clone(), big_endian: false, shape, column_major: false }, bytes))
         }
@@ -67,17 +77,30 @@ fn parse_npy(bytes: &[u8]) -> Result<(Encoding, &[u8])> {
     let after = |key: &str| Some(header.split_once(key)?.1.split_once(':')?.1.trim_start());
     let fields = || {
         let descr = after("descr")?.split(['\'', '"']).nth(1)?;
-        let sizes = after("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim).filter(|size| !size.is_empty());
-        let sizes: Vec<i64> = sizes.take(kronfusion_core::MAX_ORDER + 1).map(|size| size.parse().ok()).collect::<Option<_>>()?;
+        let sizes = after("shape")?
+            .strip_prefix('(')?
+            .split_once(')')?
+            .0
+            .split(',')
+            .map(str::trim)
+            .filter(|size| !size.is_empty());
+        let sizes: Vec<i64> = sizes
+            .take(kronfusion_core::MAX_ORDER + 1)
+            .map(|size| size.parse().ok())
+            .collect::<Option<_>>()?;
         Some((descr, after("fortran_order")?.starts_with("True"), sizes))
     };
     let (descr, column_major, sizes) = fields().ok_or_else(malformed)?;
     let dtype = match descr.as_bytes() {
         [_, b'b', b'1'] => Some(DataType::UInt8),
-        [_, kind, size @ b'1'..=b'8'] => numbers::parse_dtype(&format!("{}{}", char::from(*kind), 8 * (size - b'0'))).ok(),
+        [_, kind, size @ b'1'..=b'8'] => {
+            numbers::parse_dtype(&format!("{}{}", char::from(*kind), 8 * (size - b'0'))).ok()
+        }
         _ => None,
     };
-    let dtype = dtype.ok_or_else(|| Error::input(format!("a .npy sample has dtype '{descr:.20}', not plain real numbers")))?;
+    let dtype = dtype.ok_or_else(|| {
+        Error::input(format!("a .npy sample has dtype '{descr:.20}', not plain real numbers"))
+    })?;
     let shape = Shape::new(sizes)?;
     let (has, needs) = (values.len(), shape.cells() * dtype.primitive_width().unwrap_or(1));
     ensure!(has == needs, Input, "a .npy sample of shape {shape} has {has} bytes of values, not {needs}");
@@ -90,7 +113,12 @@ impl Encoding {
         if self.big_endian != cfg!(target_endian = "big") {
             buffer.chunks_exact_mut(size).for_each(<[u8]>::reverse);
         }
-        let values = make_array(ArrayData::builder(self.dtype.clone()).len(buffer.len() / size).add_buffer(buffer.into()).build()?);
+        let values = make_array(
+            ArrayData::builder(self.dtype.clone())
+                .len(buffer.len() / size)
+                .add_buffer(buffer.into())
+                .build()?,
+        );
         if !self.column_major {
             return numbers::samples(&values, self.shape.clone());
         }

@@ -40,9 +40,15 @@ enum Offsets<'a> {
 impl<'a> Lists<'a> {
     pub fn of(array: &'a dyn Array) -> Option<Self> {
         let (values, offsets) = match array.data_type() {
-            DataType::FixedSizeList(_, size) => (array.as_fixed_size_list().values(), Offsets::Fixed(*size as usize)),
-            DataType::List(_) => (array.as_list::<i32>().values(), Offsets::Small(array.as_list::<i32>().value_offsets())),
-            DataType::LargeList(_) => (array.as_list::<i64>().values(), Offsets::Large(array.as_list::<i64>().value_offsets())),
+            DataType::FixedSizeList(_, size) => {
+                (array.as_fixed_size_list().values(), Offsets::Fixed(*size as usize))
+            }
+            DataType::List(_) => {
+                (array.as_list::<i32>().values(), Offsets::Small(array.as_list::<i32>().value_offsets()))
+            }
+            DataType::LargeList(_) => {
+                (array.as_list::<i64>().values(), Offsets::Large(array.as_list::<i64>().value_offsets()))
+            }
             _ => return None,
         };
         Some(Self { values, offsets })
@@ -102,9 +108,12 @@ pub(super) fn read(array: &ArrayRef, emit: Emit<'_>) -> Result<()> {
 fn read_rows(array: &ArrayRef, rows: Range<usize>, emit: Emit<'_>) -> Result<()> {
     let first = rows.start;
     match descend(array, rows.clone()) {
-        Ok((sizes, _)) if sizes.contains(&0) => Err(Error::input("a sample has an empty list; make it NULL to skip it").at(first)),
+        Ok((sizes, _)) if sizes.contains(&0) => {
+            Err(Error::input("a sample has an empty list; make it NULL to skip it").at(first))
+        }
         Ok((sizes, cells)) => {
-            let samples = Shape::new(sizes).map_err(Error::from).and_then(|shape| numbers::samples(&cells, shape));
+            let samples =
+                Shape::new(sizes).map_err(Error::from).and_then(|shape| numbers::samples(&cells, shape));
             emit(Found::Samples(first, samples.map_err(|error| error.at(first))?))
         }
         Err(_) if rows.len() > 1 => {
@@ -113,14 +122,17 @@ fn read_rows(array: &ArrayRef, rows: Range<usize>, emit: Emit<'_>) -> Result<()>
             read_rows(array, middle..rows.end, emit)
         }
         Err(Flaw::Null) => emit(Found::Hole(first)),
-        Err(Flaw::Ragged) => Err(Error::input("a sample is ragged: its inner lists differ in length").at(first)),
+        Err(Flaw::Ragged) => {
+            Err(Error::input("a sample is ragged: its inner lists differ in length").at(first))
+        }
     }
 }
 
 /// Reads a struct of flat `data` and its `shape`.
 pub(super) fn read_shaped(array: &ArrayRef, emit: Emit<'_>) -> Result<()> {
     let members = array.as_struct();
-    let (data, shapes) = (&members["data"], cast(&members["shape"], &DataType::new_large_list(DataType::Int64, true))?);
+    let (data, shapes) =
+        (&members["data"], cast(&members["shape"], &DataType::new_large_list(DataType::Int64, true))?);
     let shapes = shapes.as_list::<i64>();
     let (sizes, offsets) = (shapes.values().as_primitive::<Int64Type>(), shapes.value_offsets());
     ensure!(shapes.null_count() + sizes.null_count() == 0, Input, "a sample has a null in its shape");

@@ -37,7 +37,10 @@ impl FromStr for Order {
         match text {
             "C" | "c" => Ok(Self::C),
             "F" | "f" => Ok(Self::F),
-            _ => Err(kronfusion_core::Error::Option(format!("order is 'C' (row-major) or 'F' (column-major), not '{text}'")).into()),
+            _ => Err(kronfusion_core::Error::Option(format!(
+                "order is 'C' (row-major) or 'F' (column-major), not '{text}'"
+            ))
+            .into()),
         }
     }
 }
@@ -78,16 +81,25 @@ impl Form {
             (!sizes.is_empty() && numbers::is_number(cells)).then(|| (sizes.len(), cells.clone()))
         };
         match data_type {
-            DataType::Binary | DataType::LargeBinary | DataType::BinaryView | DataType::FixedSizeBinary(_) => Some((Self::Bytes, None)),
+            DataType::Binary
+            | DataType::LargeBinary
+            | DataType::BinaryView
+            | DataType::FixedSizeBinary(_) => Some((Self::Bytes, None)),
             DataType::Struct(fields) => {
                 let forms: [(Self, &[&str]); 4] = [
                     (Self::Shaped, &["data", "shape"]),
-                    (Self::SparkMatrix, &["values", "type", "numRows", "numCols", "colPtrs", "rowIndices", "isTransposed"]),
+                    (
+                        Self::SparkMatrix,
+                        &["values", "type", "numRows", "numCols", "colPtrs", "rowIndices", "isTransposed"],
+                    ),
                     (Self::SparkVector, &["values", "type", "size", "indices"]),
                     (Self::Sparse, &["values", "indices"]),
                 ];
-                let (form, members) = forms.into_iter().find(|(_, members)| members.iter().all(|name| fields.find(name).is_some()))?;
-                let (_, cells) = cells(fields.find(members[0])?.1.data_type()).filter(|&(depth, _)| depth == 1)?;
+                let (form, members) = forms
+                    .into_iter()
+                    .find(|(_, members)| members.iter().all(|name| fields.find(name).is_some()))?;
+                let (_, cells) =
+                    cells(fields.find(members[0])?.1.data_type()).filter(|&(depth, _)| depth == 1)?;
                 Some((form, Some(cells)))
             }
             other => cells(other).map(|(depth, cells)| (Self::Lists(depth), Some(cells))),
@@ -120,7 +132,11 @@ impl Layout {
                 field.data_type()
             ))
         })?;
-        ensure!(form == Form::Bytes || hints.dtype.is_none(), Input, "dtype is only for raw bytes; leave it out");
+        ensure!(
+            form == Form::Bytes || hints.dtype.is_none(),
+            Input,
+            "dtype is only for raw bytes; leave it out"
+        );
         let tag = Tag::of(field)?;
         let fixed: Option<Vec<_>> = list_sizes(field.data_type()).0.into_iter().collect();
         let stored_shape = match (&tag.stored_shape, fixed) {
@@ -135,7 +151,8 @@ impl Layout {
 
     /// Whether the values are flat, and nothing says what shape they have.
     pub fn lacks_shape(&self) -> bool {
-        let flat = matches!(self.form, Form::Lists(1) | Form::Sparse | Form::SparkVector) || self.hints.dtype.is_some();
+        let flat = matches!(self.form, Form::Lists(1) | Form::Sparse | Form::SparkVector)
+            || self.hints.dtype.is_some();
         flat && self.stored_shape.is_none() && self.hints.shape.is_none()
     }
 
@@ -179,7 +196,9 @@ impl Layout {
     /// Reads every row that is not null.
     pub fn read(&self, array: &ArrayRef) -> Result<Tensors> {
         let mut tensors = Tensors::default();
-        let rows = array.logical_nulls().map_or_else(|| (0..array.len()).collect_vec(), |valid| valid.valid_indices().collect());
+        let rows = array
+            .logical_nulls()
+            .map_or_else(|| (0..array.len()).collect_vec(), |valid| valid.valid_indices().collect());
         let array = match array.logical_nulls().filter(|valid| valid.null_count() > 0) {
             Some(valid) => arrow::compute::filter(array, &BooleanArray::new(valid.into_inner(), None))?,
             None => array.clone(),
@@ -226,14 +245,23 @@ impl Layout {
     /// The axes of samples that are stored in this shape, and the transposition that leads there.
     fn arrange(&self, stored: &Shape) -> Result<(Axes, Option<(Shape, Vec<usize>)>)> {
         let order = self.tag.permutation.as_ref().map_or(stored.order(), Vec::len);
-        ensure!(order == stored.order(), Input, "a sample has shape {stored}, but the tag permutes {order} modes");
+        ensure!(
+            order == stored.order(),
+            Input,
+            "a sample has shape {stored}, but the tag permutes {order} modes"
+        );
         let own = Shape::new(self.tag.logical(stored.sizes()))?;
         let mut transposition = self.tag.permutation.clone().map(|modes| (stored.clone(), modes));
         let shape = self.hints.shape.as_ref().unwrap_or(&own);
         check_fit(&own, shape, only_regroups)?;
         if self.hints.order == Order::F {
-            ensure!(own.order() == 1, Input, "order F is only for flat values, but these have shape {own}; leave it out");
-            transposition = Some((Shape::new(shape.sizes().iter().rev().copied())?, (0..shape.order()).rev().collect()));
+            ensure!(
+                own.order() == 1,
+                Input,
+                "order F is only for flat values, but these have shape {own}; leave it out"
+            );
+            transposition =
+                Some((Shape::new(shape.sizes().iter().rev().copied())?, (0..shape.order()).rev().collect()));
         }
         let mut axes = Axes::from(shape.clone());
         if *shape == own {
@@ -246,7 +274,11 @@ impl Layout {
 /// Fails unless values of shape `found` are flat and as many as `wanted` has cells, the same shape, or `akin`.
 fn check_fit(found: &Shape, wanted: &Shape, akin: impl Fn(&Shape, &Shape) -> bool) -> Result<()> {
     let (values, cells) = (found.cells(), wanted.cells());
-    ensure!(found.order() > 1 || values == cells, Input, "a sample has {values} values, but shape {wanted} has {cells} cells");
+    ensure!(
+        found.order() > 1 || values == cells,
+        Input,
+        "a sample has {values} values, but shape {wanted} has {cells} cells"
+    );
     ensure!(
         found.order() == 1 || found == wanted || akin(found, wanted),
         Input,

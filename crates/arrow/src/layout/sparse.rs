@@ -23,14 +23,16 @@ struct Member<'a, T: ArrowPrimitiveType> {
 impl<'a, T: ArrowPrimitiveType> Member<'a, T> {
     fn new(members: &'a StructArray, name: &str) -> Result<Self> {
         let array = &members[name];
-        let lists = Lists::of(array).ok_or_else(|| Error::input(format!("its member {name} is not a list")))?;
+        let lists =
+            Lists::of(array).ok_or_else(|| Error::input(format!("its member {name} is not a list")))?;
         Ok(Self { array, values: cast(lists.values, &T::DATA_TYPE)?.as_primitive().clone(), lists })
     }
 
     /// `None` if the list or one of its items is null.
     fn get(&self, row: usize) -> Option<&[T::Native]> {
         let Range { start, end } = self.lists.items(row..row + 1);
-        let whole = self.array.is_valid(row) && self.values.nulls().is_none_or(|valid| valid.slice(start, end - start).null_count() == 0);
+        let whole = self.array.is_valid(row)
+            && self.values.nulls().is_none_or(|valid| valid.slice(start, end - start).null_count() == 0);
         whole.then(|| &self.values.values()[start..end])
     }
 
@@ -73,7 +75,8 @@ fn densify(
         let values = (row < members.len()).then(|| stored.get(row)).flatten();
         let shape = values.map(|values| shape_of(row, values)).transpose().map_err(|error| error.at(row))?;
         if shape != dense.shape {
-            let run = std::mem::replace(&mut dense, Dense { shape: shape.clone(), values: Vec::new(), first: row });
+            let run =
+                std::mem::replace(&mut dense, Dense { shape: shape.clone(), values: Vec::new(), first: row });
             if let Some(shape) = run.shape {
                 emit(Found::Samples(run.first, Samples::new(shape, run.values)?.with_rounding(rounding)))?;
             }
@@ -81,7 +84,11 @@ fn densify(
         match values.zip(shape) {
             Some((values, shape)) => {
                 total += shape.cells();
-                ensure!(total <= MAX_CELLS / 4, Input, "sparse samples of shape {shape} are too large to make dense in batches of this size");
+                ensure!(
+                    total <= MAX_CELLS / 4,
+                    Input,
+                    "sparse samples of shape {shape} are too large to make dense in batches of this size"
+                );
                 fill(row, values, dense.next(&shape)).map_err(|error| error.at(row))?;
             }
             None if row < members.len() => emit(Found::Hole(row))?,
@@ -99,15 +106,26 @@ fn place(positions: impl Iterator<Item = i64>, values: &[f64], cells: &mut [f64]
     for (&position, &value) in positions.iter().zip(values) {
         let size = cells.len();
         let cell = usize::try_from(position).ok().and_then(|position| cells.get_mut(position));
-        *cell.ok_or_else(|| Error::input(format!("a sparse sample has an index outside its {size} cells")))? = value;
+        *cell.ok_or_else(|| {
+            Error::input(format!("a sparse sample has an index outside its {size} cells"))
+        })? = value;
     }
     positions.sort_unstable();
-    ensure!(positions.windows(2).all(|pair| pair[0] != pair[1]), Input, "a sparse sample lists one cell twice");
+    ensure!(
+        positions.windows(2).all(|pair| pair[0] != pair[1]),
+        Input,
+        "a sparse sample lists one cell twice"
+    );
     Ok(())
 }
 
 /// Reads `values` at flat `indices`, which are differences from the one before if `steps`.
-pub(super) fn read_indexed(array: &ArrayRef, shape: Option<&Shape>, steps: bool, emit: Emit<'_>) -> Result<()> {
+pub(super) fn read_indexed(
+    array: &ArrayRef,
+    shape: Option<&Shape>,
+    steps: bool,
+    emit: Emit<'_>,
+) -> Result<()> {
     let members = array.as_struct();
     let indices = Member::<Int64Type>::new(members, "indices")?;
     let flat = shape.ok_or_else(|| Error::input("its sparse samples have no shape"))?.flattened();
@@ -123,9 +141,14 @@ pub(super) fn read_indexed(array: &ArrayRef, shape: Option<&Shape>, steps: bool,
 
 pub(super) fn read_vectors(array: &ArrayRef, shape: Option<&Shape>, emit: Emit<'_>) -> Result<()> {
     let members = array.as_struct();
-    let (kinds, sizes, indices) = (integers(members, "type")?, integers(members, "size")?, Member::<Int64Type>::new(members, "indices")?);
+    let (kinds, sizes, indices) = (
+        integers(members, "type")?,
+        integers(members, "size")?,
+        Member::<Int64Type>::new(members, "indices")?,
+    );
     let shape_of = |row: usize, values: &[f64]| {
-        let flat = Shape::new([if kinds.value(row) == SPARSE { sizes.value(row) } else { values.len() as i64 }])?;
+        let flat =
+            Shape::new([if kinds.value(row) == SPARSE { sizes.value(row) } else { values.len() as i64 }])?;
         shape.iter().try_for_each(|shape| super::check_fit(&flat, shape, |_, _| false))?;
         Ok(flat)
     };
@@ -142,9 +165,11 @@ pub(super) fn read_vectors(array: &ArrayRef, shape: Option<&Shape>, emit: Emit<'
 /// Dense matrices are column-major and sparse ones compress their columns. `isTransposed` makes both by rows.
 pub(super) fn read_matrices(array: &ArrayRef, emit: Emit<'_>) -> Result<()> {
     let members = array.as_struct();
-    let [kinds, heights, widths, transposed] = ["type", "numRows", "numCols", "isTransposed"].map(|name| integers(members, name));
+    let [kinds, heights, widths, transposed] =
+        ["type", "numRows", "numCols", "isTransposed"].map(|name| integers(members, name));
     let (kinds, heights, widths, transposed) = (kinds?, heights?, widths?, transposed?);
-    let (starts, indices) = (Member::<Int64Type>::new(members, "colPtrs")?, Member::<Int64Type>::new(members, "rowIndices")?);
+    let (starts, indices) =
+        (Member::<Int64Type>::new(members, "colPtrs")?, Member::<Int64Type>::new(members, "rowIndices")?);
     let fill = |row: usize, values: &[f64], cells: &mut [f64]| {
         let (height, width, by_rows) = (heights.value(row), widths.value(row), transposed.value(row) != 0);
         let (lines, length) = if by_rows { (height, width) } else { (width, height) };
@@ -156,13 +181,19 @@ pub(super) fn read_matrices(array: &ArrayRef, emit: Emit<'_>) -> Result<()> {
         if kinds.value(row) != SPARSE {
             let (has, needs) = (values.len(), cells.len());
             ensure!(has == needs, Input, "a {height}x{width} matrix has {has} values, not {needs}");
-            (0..).zip(values).for_each(|(at, &value)| cells[position(at / length, at % length) as usize] = value);
+            (0..)
+                .zip(values)
+                .for_each(|(at, &value)| cells[position(at / length, at % length) as usize] = value);
             return Ok(());
         }
         let (starts, indices) = (starts.require(row)?, indices.require(row)?);
-        let sound = starts.len() as i64 == lines + 1 && starts.is_sorted() && (starts[0], starts[lines as usize]) == (0, indices.len() as i64);
+        let sound = starts.len() as i64 == lines + 1
+            && starts.is_sorted()
+            && (starts[0], starts[lines as usize]) == (0, indices.len() as i64);
         ensure!(sound, Input, "the colPtrs of a sparse matrix do not fit its shape and indices");
-        let of_line = |(line, ends): (i64, &[i64])| indices[ends[0] as usize..ends[1] as usize].iter().map(move |&index| position(line, index));
+        let of_line = |(line, ends): (i64, &[i64])| {
+            indices[ends[0] as usize..ends[1] as usize].iter().map(move |&index| position(line, index))
+        };
         place((0..).zip(starts.windows(2)).flat_map(of_line), values, cells)
     };
     densify(members, |row, _| Ok(Shape::new([heights.value(row), widths.value(row)])?), fill, emit)

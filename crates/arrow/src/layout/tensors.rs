@@ -48,7 +48,9 @@ impl Tensors {
                 let cell = describe_cell(&run.axes, cell);
                 let message = match value.is_nan() {
                     true => format!("a sample has NaN at cell {cell}; {DROP}"),
-                    false => format!("a sample has an infinity ({value}) at cell {cell}; correct it, or filter that row out"),
+                    false => format!(
+                        "a sample has an infinity ({value}) at cell {cell}; correct it, or filter that row out"
+                    ),
                 };
                 return Err(Error::Sample { row, message });
             }
@@ -61,5 +63,8 @@ impl Tensors {
 }
 
 fn describe_cell(axes: &Axes, cell: usize) -> String {
-    format!("[{}]", axes.shape().indices(cell).enumerate().map(|(mode, index)| axes.label(mode, index)).join(", "))
+    format!(
+        "[{}]",
+        axes.shape().indices(cell).enumerate().map(|(mode, index)| axes.label(mode, index)).join(", ")
+    )
 }

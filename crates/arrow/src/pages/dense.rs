@@ -39,15 +39,22 @@ impl DenseColumn {
                 | (Int8 | Int16 | Int32 | UInt8 | UInt16 | UInt32, Physical::INT32)
                 | (Int64 | UInt64, Physical::INT64)
         );
-        stored_plainly && (1..=kronfusion_core::MAX_ORDER).contains(&sizes.len()) && sizes.len() as i16 == column.max_rep_level()
+        stored_plainly
+            && (1..=kronfusion_core::MAX_ORDER).contains(&sizes.len())
+            && sizes.len() as i16 == column.max_rep_level()
     }
 
     pub fn new(data_type: &DataType, column: &ColumnDescriptor, pages: Box<dyn PageReader>) -> Result<Self> {
         let sizes = list_sizes(data_type).0.into_iter().map(|size| size.map(|size| size as usize)).collect();
-        let flat = Type::primitive_type_builder("value", column.physical_type()).with_repetition(Repetition::REQUIRED).build()?;
+        let flat = Type::primitive_type_builder("value", column.physical_type())
+            .with_repetition(Repetition::REQUIRED)
+            .build()?;
         let (stripped, queue) = channel();
         let flat = ColumnDescriptor::new(Arc::new(flat), 0, 0, ColumnPath::from("value"));
-        let (values, levels) = (get_column_reader(Arc::new(flat), Box::new(Queue(queue))), Levels::new(sizes, column.max_def_level() as u8));
+        let (values, levels) = (
+            get_column_reader(Arc::new(flat), Box::new(Queue(queue))),
+            Levels::new(sizes, column.max_def_level() as u8),
+        );
         Ok(Self { data_type: data_type.clone(), pages, levels, stripped, values, rows_read: 0 })
     }
 
@@ -63,7 +70,9 @@ impl DenseColumn {
             }
         }
         let count = |sizes: &Vec<usize>| sizes.iter().try_fold(rows, |count, &size| count.checked_mul(size));
-        let Some((count, sizes)) = self.levels.sizes().and_then(|sizes| Some((count(&sizes)?, sizes))) else { return Ok(None) };
+        let Some((count, sizes)) = self.levels.sizes().and_then(|sizes| Some((count(&sizes)?, sizes))) else {
+            return Ok(None);
+        };
         if count > kronfusion_core::MAX_CELLS {
             return Ok(None);
         }
@@ -84,9 +93,9 @@ impl DenseColumn {
         };
         let (repetition, definition): (Bytes, Bytes) = match page {
             Page::DictionaryPage { .. } => return Some(page),
-            Page::DataPage { rep_level_encoding: Encoding::RLE, def_level_encoding: Encoding::RLE, .. } => {
-                (take(None)?.slice(4..), take(None)?.slice(4..))
-            }
+            Page::DataPage {
+                rep_level_encoding: Encoding::RLE, def_level_encoding: Encoding::RLE, ..
+            } => (take(None)?.slice(4..), take(None)?.slice(4..)),
             Page::DataPage { .. } => return None,
             Page::DataPageV2 { rep_levels_byte_len, def_levels_byte_len, .. } => {
                 (take(Some(rep_levels_byte_len))?, take(Some(def_levels_byte_len))?)
@@ -94,7 +103,14 @@ impl DenseColumn {
         };
         self.levels.page(&repetition, &definition, count as usize)?;
         let (def_level_encoding, rep_level_encoding) = (Encoding::RLE, Encoding::RLE);
-        Some(Page::DataPage { buf: values, num_values: count, encoding, def_level_encoding, rep_level_encoding, statistics: None })
+        Some(Page::DataPage {
+            buf: values,
+            num_values: count,
+            encoding,
+            def_level_encoding,
+            rep_level_encoding,
+            statistics: None,
+        })
     }
 
     fn read_cells(&mut self, count: usize) -> Result<ArrayRef> {
@@ -106,8 +122,12 @@ impl DenseColumn {
             (ColumnReader::FloatColumnReader(reader), _) => Buffer::from_vec(decode(reader, count)?),
             (ColumnReader::DoubleColumnReader(reader), _) => Buffer::from_vec(decode(reader, count)?),
             (ColumnReader::Int64ColumnReader(reader), _) => Buffer::from_vec(decode(reader, count)?),
-            (ColumnReader::Int32ColumnReader(reader), DataType::Int8 | DataType::UInt8) => narrow(decode(reader, count)?, |x| x as u8),
-            (ColumnReader::Int32ColumnReader(reader), DataType::Int16 | DataType::UInt16) => narrow(decode(reader, count)?, |x| x as u16),
+            (ColumnReader::Int32ColumnReader(reader), DataType::Int8 | DataType::UInt8) => {
+                narrow(decode(reader, count)?, |x| x as u8)
+            }
+            (ColumnReader::Int32ColumnReader(reader), DataType::Int16 | DataType::UInt16) => {
+                narrow(decode(reader, count)?, |x| x as u16)
+            }
             (ColumnReader::Int32ColumnReader(reader), _) => Buffer::from_vec(decode(reader, count)?),
             _ => return Err(ParquetError::General(format!("no page reader for {cells}")).into()),
         };
@@ -116,19 +136,36 @@ impl DenseColumn {
 
     /// Wraps cells in `lists` lists of the given type and sizes.
     fn nest(data_type: &DataType, sizes: &[usize], lists: usize, cells: ArrayRef) -> Result<ArrayRef> {
-        let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _), [size, inner @ ..]) = (data_type, sizes) else {
+        let (
+            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _),
+            [size, inner @ ..],
+        ) = (data_type, sizes)
+        else {
             return Ok(cells);
         };
         let (items, item) = (Self::nest(item.data_type(), inner, lists * size, cells)?, Arc::clone(item));
         Ok(match data_type {
-            DataType::List(_) => Arc::new(ListArray::try_new(item, OffsetBuffer::from_repeated_length(*size, lists), items, None)?),
-            DataType::LargeList(_) => Arc::new(LargeListArray::try_new(item, OffsetBuffer::from_repeated_length(*size, lists), items, None)?),
+            DataType::List(_) => Arc::new(ListArray::try_new(
+                item,
+                OffsetBuffer::from_repeated_length(*size, lists),
+                items,
+                None,
+            )?),
+            DataType::LargeList(_) => Arc::new(LargeListArray::try_new(
+                item,
+                OffsetBuffer::from_repeated_length(*size, lists),
+                items,
+                None,
+            )?),
             _ => Arc::new(FixedSizeListArray::try_new(item, *size as i32, items, None)?),
         })
     }
 }
 
-fn decode<T: parquet::data_type::DataType>(reader: &mut ColumnReaderImpl<T>, count: usize) -> Result<Vec<T::T>> {
+fn decode<T: parquet::data_type::DataType>(
+    reader: &mut ColumnReaderImpl<T>,
+    count: usize,
+) -> Result<Vec<T::T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(count).map_err(|error| ParquetError::General(error.to_string()))?;
     reader.read_records(count, None, None, &mut values)?;

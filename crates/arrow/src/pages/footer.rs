@@ -12,7 +12,10 @@ use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 /// Derives the Arrow schema of a file.
 pub fn arrow_metadata(footer: ParquetMetaData) -> Result<ArrowReaderMetadata> {
     let derive = |footer: &Arc<ParquetMetaData>, skip_arrow_schema: bool| {
-        ArrowReaderMetadata::try_new(Arc::clone(footer), ArrowReaderOptions::new().with_skip_arrow_metadata(skip_arrow_schema))
+        ArrowReaderMetadata::try_new(
+            Arc::clone(footer),
+            ArrowReaderOptions::new().with_skip_arrow_metadata(skip_arrow_schema),
+        )
     };
     let footer = Arc::new(footer);
     derive(&footer, false).or_else(|_| {
@@ -33,10 +36,20 @@ fn three_levels(node: &TypePtr) -> Result<TypePtr> {
         return Ok(Arc::clone(node));
     }
     let (info, fields) = (node.get_basic_info(), node.get_fields().iter().map(three_levels).try_collect()?);
-    if !(info.has_repetition() && info.repetition() == Repetition::REPEATED && info.converted_type() == ConvertedType::LIST) {
+    if !(info.has_repetition()
+        && info.repetition() == Repetition::REPEATED
+        && info.converted_type() == ConvertedType::LIST)
+    {
         return Ok(Arc::new(Type::GroupType { basic_info: info.clone(), fields }));
     }
-    let element = Type::group_type_builder("element").with_repetition(Repetition::REQUIRED).with_converted_type(ConvertedType::LIST);
+    let element = Type::group_type_builder("element")
+        .with_repetition(Repetition::REQUIRED)
+        .with_converted_type(ConvertedType::LIST);
     let element = Arc::new(element.with_fields(fields).build()?);
-    Ok(Arc::new(Type::group_type_builder("list").with_repetition(Repetition::REPEATED).with_fields(vec![element]).build()?))
+    Ok(Arc::new(
+        Type::group_type_builder("list")
+            .with_repetition(Repetition::REPEATED)
+            .with_fields(vec![element])
+            .build()?,
+    ))
 }

@@ -6,11 +6,20 @@
 use bytes::Bytes;
 
 /// Calls `visit(level, count)` for the first `count` levels, in runs. `None` if they are malformed or it objects.
-fn runs(mut data: &[u8], max_level: u8, mut count: usize, mut visit: impl FnMut(u8, usize) -> Option<()>) -> Option<()> {
+fn runs(
+    mut data: &[u8],
+    max_level: u8,
+    mut count: usize,
+    mut visit: impl FnMut(u8, usize) -> Option<()>,
+) -> Option<()> {
     let bits = (u8::BITS - max_level.leading_zeros()) as usize;
     while count > 0 {
         let length = data.iter().take(5).position(|byte| byte & 0x80 == 0)? + 1;
-        let header = data.split_off(..length)?.iter().rev().fold(0usize, |header, byte| header << 7 | usize::from(byte & 0x7f));
+        let header = data
+            .split_off(..length)?
+            .iter()
+            .rev()
+            .fold(0usize, |header, byte| header << 7 | usize::from(byte & 0x7f));
         if header & 1 == 0 {
             let run = (header >> 1).min(count);
             visit(*data.split_off_first()?, run).filter(|()| run > 0)?;
@@ -77,12 +86,20 @@ pub struct Levels {
 impl Levels {
     /// For lists with these sizes, where known, and a value that is present at `max_definition`. Neither may be empty.
     pub fn new(sizes: Vec<Option<usize>>, max_definition: u8) -> Self {
-        Self { max_definition, position: Position { items: vec![0; sizes.len()], sizes }, rows: 0, ended: false, last: None }
+        Self {
+            max_definition,
+            position: Position { items: vec![0; sizes.len()], sizes },
+            rows: 0,
+            ended: false,
+            last: None,
+        }
     }
 
     /// Takes a page of `count` levels. `None` if it has a null, an empty list or a row of another shape.
     pub fn page(&mut self, repetition: &[u8], definition: &[u8], count: usize) -> Option<()> {
-        runs(definition, self.max_definition, count, |level, _| (level == self.max_definition).then_some(()))?;
+        runs(definition, self.max_definition, count, |level, _| {
+            (level == self.max_definition).then_some(())
+        })?;
         if let Some(last) = &self.last
             && (last.count, &last.before, &last.levels[..]) == (count, &self.position, repetition)
         {
@@ -104,7 +121,13 @@ impl Levels {
             Some(())
         })?;
         self.rows += rows;
-        self.last = Some(Checked { levels: Bytes::copy_from_slice(repetition), count, before, after: self.position.clone(), rows });
+        self.last = Some(Checked {
+            levels: Bytes::copy_from_slice(repetition),
+            count,
+            before,
+            after: self.position.clone(),
+            rows,
+        });
         Some(())
     }
 

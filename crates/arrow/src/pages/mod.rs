@@ -18,7 +18,9 @@ pub use footer::arrow_metadata;
 use itertools::Itertools;
 pub use levels::Levels;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
 use parquet::basic::Type as Physical;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -48,20 +50,27 @@ impl Selection {
     /// Each column chunk, with the top-level column that it belongs to.
     pub fn chunks(&self) -> impl Iterator<Item = (usize, &ColumnChunkMetaData)> {
         let chunks = self.metadata.metadata().row_group(self.row_group).columns().iter().enumerate();
-        let chunks = chunks.map(|(leaf, chunk)| (self.metadata.parquet_schema().get_column_root_idx(leaf), chunk));
+        let chunks =
+            chunks.map(|(leaf, chunk)| (self.metadata.parquet_schema().get_column_root_idx(leaf), chunk));
         chunks.filter(|(column, _)| self.columns.binary_search(column).is_ok())
     }
 
     /// The bytes that a row takes once it is decoded and its sparse tensors are dense, on average.
     pub fn row_bytes(&self) -> usize {
         let of_column = |(column, chunks): (usize, Vec<&ColumnChunkMetaData>)| {
-            let stored = chunks.iter().map(|chunk| decoded_bytes(chunk)).fold(0, usize::saturating_add).div_ceil(self.rows().max(1));
+            let stored = chunks
+                .iter()
+                .map(|chunk| decoded_bytes(chunk))
+                .fold(0, usize::saturating_add)
+                .div_ceil(self.rows().max(1));
             let field = self.metadata.schema().field(column);
             if !matches!(field.data_type(), DataType::Struct(_)) {
                 return stored;
             }
             let tagged = Tag::of(field).ok().and_then(|tag| tag.stored_shape).map(|shape| shape.cells());
-            let dense = tagged.unwrap_or_else(|| chunks.iter().filter_map(|chunk| spark_size(chunk)).fold(1, usize::saturating_mul));
+            let dense = tagged.unwrap_or_else(|| {
+                chunks.iter().filter_map(|chunk| spark_size(chunk)).fold(1, usize::saturating_mul)
+            });
             stored.max(dense.saturating_mul(size_of::<f64>()))
         };
         self.chunks().into_group_map().into_iter().map(of_column).fold(0, usize::saturating_add)
@@ -126,8 +135,16 @@ impl<R: ChunkReader + Clone + 'static> RowGroupReader<R> {
         for (column, chunk) in self.selection.chunks() {
             let data_type = self.selection.metadata.schema().field(column).data_type();
             if DenseColumn::suits(data_type, chunk.column_descr()) {
-                let pages = SerializedPageReader::new(Arc::new(self.source.clone()), chunk, self.selection.rows(), None)?;
-                readers.push(Reader::Dense(column, DenseColumn::new(data_type, chunk.column_descr(), Box::new(pages))?.into()));
+                let pages = SerializedPageReader::new(
+                    Arc::new(self.source.clone()),
+                    chunk,
+                    self.selection.rows(),
+                    None,
+                )?;
+                readers.push(Reader::Dense(
+                    column,
+                    DenseColumn::new(data_type, chunk.column_descr(), Box::new(pages))?.into(),
+                ));
             } else if others.last() != Some(&column) {
                 others.push(column);
             }
@@ -141,10 +158,11 @@ impl<R: ChunkReader + Clone + 'static> RowGroupReader<R> {
     /// The stock reader of some columns, from the next row on.
     fn stock(&self, columns: Vec<usize>) -> Result<Reader> {
         let Selection { metadata, row_group, .. } = &self.selection;
-        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.source.clone(), metadata.clone())
-            .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
-            .with_row_groups(vec![*row_group])
-            .with_batch_size(self.batch_rows);
+        let mut builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(self.source.clone(), metadata.clone())
+                .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
+                .with_row_groups(vec![*row_group])
+                .with_batch_size(self.batch_rows);
         if self.rows_read > 0 {
             builder = builder.with_offset(self.rows_read);
         }
@@ -165,8 +183,11 @@ impl<R: ChunkReader + Clone + 'static> RowGroupReader<R> {
                 }
             }
             if let Reader::Stock(columns, stock) = &mut self.readers[at] {
-                let batch: Option<RecordBatch> = stock.next().transpose()?.filter(|batch| batch.num_rows() == rows);
-                let batch = batch.ok_or_else(|| ParquetError::EOF("a column has fewer rows than the footer says".into()))?;
+                let batch: Option<RecordBatch> =
+                    stock.next().transpose()?.filter(|batch| batch.num_rows() == rows);
+                let batch = batch.ok_or_else(|| {
+                    ParquetError::EOF("a column has fewer rows than the footer says".into())
+                })?;
                 arrays.extend(columns.iter().copied().zip(batch.columns().iter().cloned()));
             }
         }
@@ -182,7 +203,8 @@ impl<R: ChunkReader + Clone + 'static> Iterator for RowGroupReader<R> {
         let rows = Some(self.batch_rows.min(self.rows_left())).filter(|&rows| rows > 0)?;
         // The parquet crate's decoders index by what a page says, and so may panic on a damaged one.
         let outcome = catch_unwind(AssertUnwindSafe(|| self.read(rows)));
-        let outcome = outcome.unwrap_or_else(|_| Err(ParquetError::General("a page is damaged".into()).into()));
+        let outcome =
+            outcome.unwrap_or_else(|_| Err(ParquetError::General("a page is damaged".into()).into()));
         self.rows_read += if outcome.is_ok() { rows } else { self.rows_left() };
         Some(outcome.map(|arrays| (rows, arrays)))
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, BooleanArray, Float64Array, Int64Array, LargeListArray, StringArray, StructArray,
-    make_view,
+    Array, ArrayRef, AsArray, BinaryViewArray, BooleanArray, Float64Array, Int64Array, LargeListArray,
+    StringArray, StructArray, make_view,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
@@ -32,7 +32,8 @@ pub trait Column: Sized {
 }
 
 fn exactly(array: &ArrayRef, data_type: &DataType) -> Option<ArrayRef> {
-    let array = cast_with_options(array, data_type, &CastOptions { safe: false, ..CastOptions::default() }).ok()?;
+    let array =
+        cast_with_options(array, data_type, &CastOptions { safe: false, ..CastOptions::default() }).ok()?;
     (array.null_count() == 0).then_some(array)
 }
 
@@ -93,14 +94,21 @@ impl Column for Bytes {
             if bytes.len() >= SHARED { buffers.push(bytes.into()) } else { small.extend_from_slice(&bytes) }
         }
         buffers.push(Buffer::from_vec(small));
-        Arc::new(BinaryViewArray::new(views.into(), buffers, Some(rows.iter().map(Option::is_some).collect())))
+        Arc::new(BinaryViewArray::new(
+            views.into(),
+            buffers,
+            Some(rows.iter().map(Option::is_some).collect()),
+        ))
     }
 
     fn values(array: &ArrayRef) -> Option<Vec<Self>> {
         let array = array.as_binary_view_opt()?;
         let bytes = |(view, bytes): (&u128, Option<&[u8]>)| match arrow::array::ByteView::from(*view) {
             view if view.length <= 12 => bytes.map(Self::copy_from_slice),
-            view => Some(share(array.data_buffers()[view.buffer_index as usize].slice_with_length(view.offset as usize, bytes?.len()))),
+            view => Some(share(
+                array.data_buffers()[view.buffer_index as usize]
+                    .slice_with_length(view.offset as usize, bytes?.len()),
+            )),
         };
         array.views().iter().zip(array).map(bytes).collect()
     }
@@ -145,7 +153,12 @@ impl<'a, T> Members<'a, T> {
     }
 
     /// Adds a member that is a list of structs.
-    pub fn add_list<U>(self, name: &str, items: impl Fn(&T) -> &[U], members: impl Fn(Members<'_, U>) -> Members<'_, U>) -> Self {
+    pub fn add_list<U>(
+        self,
+        name: &str,
+        items: impl Fn(&T) -> &[U],
+        members: impl Fn(Members<'_, U>) -> Members<'_, U>,
+    ) -> Self {
         let lists = self.rows.iter().map(|row| row.map(&items)).collect_vec();
         self.add_array(name, Members::list(&lists, members))
     }
@@ -156,7 +169,12 @@ impl<'a, T> Members<'a, T> {
         let items = members(Members::new(&rows)).finish();
         let offsets = OffsetBuffer::from_lengths(lists.iter().map(|list| list.map_or(0, <[T]>::len)));
         let item = Arc::new(Field::new_list_field(items.data_type().clone(), true));
-        Arc::new(LargeListArray::new(item, offsets, Arc::new(items), Some(lists.iter().map(Option::is_some).collect())))
+        Arc::new(LargeListArray::new(
+            item,
+            offsets,
+            Arc::new(items),
+            Some(lists.iter().map(Option::is_some).collect()),
+        ))
     }
 
     /// Adds a member that is the stored form of the whole row.
@@ -175,7 +193,11 @@ impl<'a, T> Members<'a, T> {
     }
 
     pub(super) fn finish(self) -> StructArray {
-        StructArray::new(self.fields.into(), self.columns, Some(self.rows.iter().map(Option::is_some).collect()))
+        StructArray::new(
+            self.fields.into(),
+            self.columns,
+            Some(self.rows.iter().map(Option::is_some).collect()),
+        )
     }
 }
 
@@ -192,7 +214,9 @@ impl<'a> Record<'a> {
     }
 
     fn member(&self, name: &str) -> Option<&'a ArrayRef> {
-        self.members?.column_by_name(name).filter(|member| !member.data_type().is_null() && member.is_valid(self.row))
+        self.members?
+            .column_by_name(name)
+            .filter(|member| !member.data_type().is_null() && member.is_valid(self.row))
     }
 
     /// A member, unless it is absent or null.

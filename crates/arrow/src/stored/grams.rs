@@ -18,7 +18,9 @@ impl Stored for Grams {
             .add("centring", |grams| Some(grams.centring.to_string()))
             .add("mean", |grams| Some(grams.mean.clone()))
             .add("gram", |grams| Some(grams.grams.iter().map(flatten).collect_vec()))
-            .add("index_offsets", |grams| Some(grams.index_offsets.clone()).filter(|offsets| !offsets.is_empty()))
+            .add("index_offsets", |grams| {
+                Some(grams.index_offsets.clone()).filter(|offsets| !offsets.is_empty())
+            })
     }
 
     fn read(record: &Record<'_>) -> Result<Self> {

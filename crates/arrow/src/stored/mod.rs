@@ -53,7 +53,13 @@ pub trait Stored: Sized {
         if array.data_type().is_null() || array.is_null(row) {
             return Ok(None);
         }
-        ensure!(Self::is(array.data_type()), Input, "expected {}, but got a value of type {}", Self::NAME, array.data_type());
+        ensure!(
+            Self::is(array.data_type()),
+            Input,
+            "expected {}, but got a value of type {}",
+            Self::NAME,
+            array.data_type()
+        );
         let record = Record::new(array, row);
         let version = record.optional::<i64>("version")?.unwrap_or(VERSION);
         ensure!(
@@ -62,7 +68,11 @@ pub trait Stored: Sized {
             "{} of format version {version} cannot be read by this release, which knows version {VERSION}; upgrade kronfusion",
             Self::NAME
         );
-        let value = if version < 1 { Err(Error::input(format!("version is {version}"))) } else { Self::read(&record) };
+        let value = if version < 1 {
+            Err(Error::input(format!("version is {version}")))
+        } else {
+            Self::read(&record)
+        };
         value.map(Some).map_err(|error| Error::input(format!("malformed {}: {error}", Self::NAME)).at(row))
     }
 }
@@ -80,7 +90,8 @@ impl<T> Members<'_, T> {
 impl Record<'_> {
     fn axes(&self) -> Result<Axes> {
         let axes = Axes::from(Shape::new(self.required::<Vec<i64>>("shape")?)?);
-        let (names, labels) = (self.optional::<Vec<String>>("mode_names")?, self.optional::<Vec<Vec<String>>>("labels")?);
+        let (names, labels) =
+            (self.optional::<Vec<String>>("mode_names")?, self.optional::<Vec<Vec<String>>>("labels")?);
         Ok(axes.with_names(names.map(Into::into))?.with_labels(labels.map(Into::into))?)
     }
 
@@ -92,7 +103,8 @@ impl Record<'_> {
 
     fn matrices(&self, name: &str) -> Result<Vec<kronfusion_core::Matrix>> {
         let square = |entries: &Vec<f64>| {
-            kronfusion_core::square_matrix(entries).ok_or_else(|| Error::input(format!("{name} has a matrix that is not square")))
+            kronfusion_core::square_matrix(entries)
+                .ok_or_else(|| Error::input(format!("{name} has a matrix that is not square")))
         };
         self.required::<Vec<Vec<f64>>>(name)?.iter().map(square).collect()
     }
@@ -100,6 +112,8 @@ impl Record<'_> {
 
 /// Symmetric matrices as lists of rows, which is how SQL takes and gives them.
 pub fn matrix_rows(matrices: &[Option<kronfusion_core::Matrix>]) -> ArrayRef {
-    let rows = |matrix: &kronfusion_core::Matrix| (0..matrix.ncols()).map(|j| matrix.col_as_slice(j).to_vec()).collect_vec();
+    let rows = |matrix: &kronfusion_core::Matrix| {
+        (0..matrix.ncols()).map(|j| matrix.col_as_slice(j).to_vec()).collect_vec()
+    };
     Vec::array(matrices.iter().map(|matrix| matrix.as_ref().map(rows)).collect())
 }

@@ -19,7 +19,9 @@ impl Stored for Fit {
             .add("dropped", |fit| Some(fit.dropped as i64))
             .add("centring", |fit| fit.centring.as_ref().map(ToString::to_string))
             .add("mean", |fit| Some(fit.model.as_ref().ok()?.mean().to_vec()))
-            .add("precision", |fit| Some(fit.model.as_ref().ok()?.factors().iter().map(flatten).collect_vec()))
+            .add("precision", |fit| {
+                Some(fit.model.as_ref().ok()?.factors().iter().map(flatten).collect_vec())
+            })
             .add("rho", |fit| fit.rho.clone())
             .add("shrinkage", |fit| fit.shrinkage)
             .add("converged", |fit| Some(fit.converged))
@@ -36,10 +38,18 @@ impl Stored for Fit {
         let centring = record.optional::<String>("centring")?.map(|text| text.parse()).transpose()?;
         let model = match record.optional("problem")? {
             Some(problem) => Err(problem),
-            None => Ok(Model::new(kind, axes.clone(), record.required("mean")?, record.matrices("precision")?)?.with_centring(centring.clone())),
+            None => {
+                Ok(Model::new(kind, axes.clone(), record.required("mean")?, record.matrices("precision")?)?
+                    .with_centring(centring.clone()))
+            }
         };
         let rho: Option<Vec<f64>> = record.optional("rho")?;
-        ensure!(rho.iter().all(|rho| rho.len() == axes.shape().order()), Input, "rho does not fit shape {}", axes.shape());
+        ensure!(
+            rho.iter().all(|rho| rho.len() == axes.shape().order()),
+            Input,
+            "rho does not fit shape {}",
+            axes.shape()
+        );
         Ok(Self {
             method: record.optional("method")?.unwrap_or_default(),
             n: record.count("n")?,
@@ -72,7 +82,8 @@ impl Stored for PathPoint {
     }
 
     fn read(record: &Record<'_>) -> Result<Self> {
-        let edges = record.required::<Vec<i64>>("edges")?.into_iter().map(|edges| edges.max(0) as usize).collect();
+        let edges =
+            record.required::<Vec<i64>>("edges")?.into_iter().map(|edges| edges.max(0) as usize).collect();
         Ok(Self { rho: record.required("rho")?, edges, score: record.required("score")? })
     }
 }

@@ -17,7 +17,10 @@ impl Stored for SampleState {
     fn write(members: Members<'_, Self>) -> Members<'_, Self> {
         let views = |samples: &Samples| {
             let bytes = samples.bytes();
-            (0..bytes.len()).step_by(VIEW).map(|start| bytes.slice(start..bytes.len().min(start + VIEW))).collect_vec()
+            (0..bytes.len())
+                .step_by(VIEW)
+                .map(|start| bytes.slice(start..bytes.len().min(start + VIEW)))
+                .collect_vec()
         };
         members
             .axes(|state| &state.axes)
@@ -25,7 +28,9 @@ impl Stored for SampleState {
             .add("rounding", |state| Some(state.rounding))
             .add("halvings", |state| Some(i64::from(state.halvings)))
             .add("kept", |state| Some(state.kept.iter().map(views).collect_vec()))
-            .add("wide", |state| Some(state.kept.iter().map(|samples| samples.width() == Width::F64).collect_vec()))
+            .add("wide", |state| {
+                Some(state.kept.iter().map(|samples| samples.width() == Width::F64).collect_vec())
+            })
             .add("mean", |state| Some(state.moments.as_ref()?.mean.clone()))
             .add("spread", |state| Some(state.moments.as_ref()?.spread.clone()))
     }
@@ -37,13 +42,20 @@ impl Stored for SampleState {
             Samples::from_bytes(axes.shape().clone(), if wide { Width::F64 } else { Width::F32 }, bytes)
         };
         let rounding = record.required("rounding")?;
-        let kept = record.required::<Vec<_>>("kept")?.into_iter().zip(record.required::<Vec<_>>("wide")?).map(samples);
+        let kept = record
+            .required::<Vec<_>>("kept")?
+            .into_iter()
+            .zip(record.required::<Vec<_>>("wide")?)
+            .map(samples);
         Ok(Self {
             n: record.count("n")?,
             dropped: 0,
             halvings: record.count("halvings")? as u32,
             kept: kept.map_ok(|samples| samples.with_rounding(rounding)).try_collect()?,
-            moments: record.optional("mean")?.zip(record.optional("spread")?).map(|(mean, spread)| Moments { mean, spread }),
+            moments: record
+                .optional("mean")?
+                .zip(record.optional("spread")?)
+                .map(|(mean, spread)| Moments { mean, spread }),
             rounding,
             axes,
         })

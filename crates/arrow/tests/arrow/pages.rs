@@ -31,8 +31,10 @@ fn column(sizes: &[usize], rows: usize, cells: &DataType, fixed: bool, flaw: Fla
     let value = |i: usize| (flaw != Flaw::NullCell || i != at % rows * p).then_some((i * 37 % 101) as i32);
     let mut array = cast(&(0..rows * p).map(value).collect::<Int32Array>(), cells).unwrap();
     for (depth, &size) in sizes.iter().enumerate().rev() {
-        let (item, lists) = (Arc::new(Field::new_list_field(array.data_type().clone(), true)), array.len() / size);
-        let valid = (depth == 0 && flaw == Flaw::NullRow).then(|| (0..rows).map(|row| row != at % rows).collect::<NullBuffer>());
+        let (item, lists) =
+            (Arc::new(Field::new_list_field(array.data_type().clone(), true)), array.len() / size);
+        let valid = (depth == 0 && flaw == Flaw::NullRow)
+            .then(|| (0..rows).map(|row| row != at % rows).collect::<NullBuffer>());
         let mut lengths = vec![size; lists];
         if flaw == Flaw::Ragged && depth == at % sizes.len() {
             // The total stays the same.
@@ -59,9 +61,12 @@ fn write(column: ArrayRef, properties: WriterProperties) -> Bytes {
 fn read(file: &Bytes, batch_rows: usize) -> kronfusion_arrow::Result<(Vec<ArrayRef>, bool)> {
     let metadata = arrow_metadata(ParquetMetaDataReader::new().parse_and_finish(file)?)?;
     let columns = (0..metadata.schema().fields().len()).collect();
-    let mut reader = RowGroupReader::new(file.clone(), Selection { metadata, row_group: 0, columns }, batch_rows);
+    let mut reader =
+        RowGroupReader::new(file.clone(), Selection { metadata, row_group: 0, columns }, batch_rows);
     let batches: Vec<_> = reader.by_ref().collect::<Result<_, _>>()?;
-    let join = |column: usize| concat(&batches.iter().map(|(_, arrays)| arrays[column].as_ref()).collect_vec()).unwrap();
+    let join = |column: usize| {
+        concat(&batches.iter().map(|(_, arrays)| arrays[column].as_ref()).collect_vec()).unwrap()
+    };
     Ok(((0..batches[0].1.len()).map(join).collect(), reader.dense_columns() == 1))
 }
 
@@ -99,9 +104,15 @@ proptest! {
 
 #[test]
 fn a_damaged_page_gives_an_error_or_an_array_but_never_a_panic() {
-    let properties = WriterProperties::builder().set_write_batch_size(1).set_data_page_row_count_limit(3).build();
+    let properties =
+        WriterProperties::builder().set_write_batch_size(1).set_data_page_row_count_limit(3).build();
     let file = write(column(&[3, 5], 9, &DataType::Float32, false, Flaw::None, 0), properties);
-    let pages = ParquetMetaDataReader::new().parse_and_finish(&file).unwrap().row_group(0).column(0).compressed_size() as usize;
+    let pages = ParquetMetaDataReader::new()
+        .parse_and_finish(&file)
+        .unwrap()
+        .row_group(0)
+        .column(0)
+        .compressed_size() as usize;
     let outcomes = (4..4 + pages).cartesian_product([0x01, 0x40]).map(|(at, bit)| {
         let mut damaged = file.to_vec();
         damaged[at] ^= bit;
@@ -112,13 +123,17 @@ fn a_damaged_page_gives_an_error_or_an_array_but_never_a_panic() {
 
 #[test]
 fn legacy_two_level_lists_of_lists_are_read() {
-    let schema = "message m { optional group x (LIST) { repeated group array (LIST) { repeated float array; } } }";
+    let schema =
+        "message m { optional group x (LIST) { repeated group array (LIST) { repeated float array; } } }";
     let schema = Arc::new(parquet::schema::parser::parse_message_type(schema).unwrap());
     let mut writer = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
     let mut group = writer.next_row_group().unwrap();
     let mut chunk = group.next_column().unwrap().unwrap();
     let values = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
-    chunk.typed::<parquet::data_type::FloatType>().write_batch(&values, Some(&[3; 6]), Some(&[0, 2, 2, 1, 2, 2])).unwrap();
+    chunk
+        .typed::<parquet::data_type::FloatType>()
+        .write_batch(&values, Some(&[3; 6]), Some(&[0, 2, 2, 1, 2, 2]))
+        .unwrap();
     chunk.close().unwrap();
     group.close().unwrap();
     let (columns, dense) = read(&writer.into_inner().unwrap().into(), 8).unwrap();

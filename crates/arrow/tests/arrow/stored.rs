@@ -5,10 +5,14 @@ use kronfusion_arrow::stored::{Column, Stored};
 use kronfusion_core::*;
 
 fn grams(centring: Option<Centring>) -> Grams {
-    let axes = Axes::from(Shape::new([2, 3]).unwrap()).with_names(Some(["row".into(), "column".into()].into())).unwrap();
+    let axes = Axes::from(Shape::new([2, 3]).unwrap())
+        .with_names(Some(["row".into(), "column".into()].into()))
+        .unwrap();
     let model = Graph::Chain.model(Kind::Sum, axes.clone(), 0).unwrap();
     let mut accumulator = GramAccumulator::new(axes, centring).unwrap();
-    accumulator.push(&Samples::new(model.shape().clone(), model.sample(&Vec::from_iter(0..50)).unwrap()).unwrap()).unwrap();
+    accumulator
+        .push(&Samples::new(model.shape().clone(), model.sample(&Vec::from_iter(0..50)).unwrap()).unwrap())
+        .unwrap();
     accumulator.finish().unwrap().unwrap()
 }
 
@@ -26,7 +30,10 @@ fn assert_round_trip<T: Stored>(value: T) {
 
 #[test]
 fn every_field_survives_a_round_trip() {
-    [None, Some(Centring::Grand), Some(Centring::Zero), Some(Centring::Modes(vec![1]))].into_iter().map(grams).for_each(assert_round_trip);
+    [None, Some(Centring::Grand), Some(Centring::Zero), Some(Centring::Modes(vec![1]))]
+        .into_iter()
+        .map(grams)
+        .for_each(assert_round_trip);
     let fit = teralasso(&grams(None), &Options::default(), &Job::default()).unwrap();
     assert!(!fit.path.is_empty());
     assert_round_trip(Fit { model: Err("a problem".into()), ..fit.clone() });
@@ -50,7 +57,8 @@ fn newer_versions_and_contradictions_are_refused() {
         let error = Grams::from_row(&with_member(&statistics, name, member), 0).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
-    let model = Fit::to_array(&[Some(teralasso(&grams(None), &Options::default(), &Job::default()).unwrap())]);
+    let model =
+        Fit::to_array(&[Some(teralasso(&grams(None), &Options::default(), &Job::default()).unwrap())]);
     let cases = [
         ("version", i64::array(vec![Some(2)]), "upgrade kronfusion"),
         ("kind", String::array(vec![Some("ratio".into())]), "'product' or 'sum'"),

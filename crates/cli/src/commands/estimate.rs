@@ -17,10 +17,10 @@ use kronfusion_core::Options;
 use serde_json::{Map, Value, json};
 
 use super::models::Models;
+use crate::Outcome;
 use crate::arguments::{self, Aggregate, Running};
 use crate::print::{self, Printer};
 use crate::summary::{self, plural};
-use crate::Outcome;
 
 /// The groups that the summary shows in full, and the problems that it lists.
 const GROUPS_SHOWN: usize = 10;
@@ -52,28 +52,43 @@ pub async fn fit(ctx: &SessionContext, flags: &arguments::Fit, running: &Running
         arguments::Method::Tlasso => Method::Tlasso,
     };
     if method == Method::FlipFlop && (!flags.rho.is_empty() || !flags.edges.is_empty()) {
-        return config_err!("--rho and --edges are for the sparse methods; add --method teralasso, gemini or tlasso");
+        return config_err!(
+            "--rho and --edges are for the sparse methods; add --method teralasso, gemini or tlasso"
+        );
     }
     run(ctx, method, &flags.aggregate, options, flags.start.as_deref(), running).await
 }
 
-async fn run(ctx: &SessionContext, method: Method, flags: &Aggregate, mut options: Map<String, Value>, start: Option<&str>, running: &Running) -> Result<Outcome> {
+async fn run(
+    ctx: &SessionContext,
+    method: Method,
+    flags: &Aggregate,
+    mut options: Map<String, Value>,
+    start: Option<&str>,
+    running: &Running,
+) -> Result<Outcome> {
     options.extend([("mean".into(), json!(flags.mean)), ("missing".into(), json!(flags.source.missing))]);
     Options::parse(method, &options).map_err(|error| config_datafusion_err!("{error}"))?;
     options.insert("labels".into(), json!(flags.labels.as_deref().map(arguments::read_labels).transpose()?));
     let output = super::prepare(ctx, flags.output.as_ref(), running).await?;
 
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?;
-    let Selected { mut frame, samples, keys, .. } = flags.source.input(&flags.group_by).select(ctx, &table).await?;
+    let Selected { mut frame, samples, keys, .. } =
+        flags.source.input(&flags.group_by).select(ctx, &table).await?;
     let (options, name) = (Value::Object(options), if method == Method::Grams { "grams" } else { "model" });
     if flags.group_by.iter().any(|key| key == name) {
-        return config_err!("the result's own column is named {name}, so it cannot group by one of that name; use kronfusion sql");
+        return config_err!(
+            "the result's own column is named {name}, so it cannot group by one of that name; use kronfusion sql"
+        );
     }
     let call = match (method, start) {
         (_, Some(start)) => {
             let models = Models::read(ctx, start).await?;
             if !models.keys.is_empty() && models.keys != flags.group_by {
-                return exec_err!("{start} has a model for each {}; give the same to --group-by", models.keys.join(","));
+                return exec_err!(
+                    "{start} has a model for each {}; give the same to --group-by",
+                    models.keys.join(",")
+                );
             }
             let model;
             (frame, model, _) = models.attach(ctx, frame, &keys)?;
@@ -85,12 +100,15 @@ async fn run(ctx: &SessionContext, method: Method, flags: &Aggregate, mut option
         (Method::Tlasso, _) => expr_fn::tlasso(samples, options),
         _ => expr_fn::tensor_grams(samples, options),
     };
-    let batches = in_key_order(frame.aggregate(keys, vec![call.alias(name)])?.execute_stream().await?).await?;
+    let batches =
+        in_key_order(frame.aggregate(keys, vec![call.alias(name)])?.execute_stream().await?).await?;
 
-    let (schema, printer) = (batches.schema(), flags.format.map(|format| Printer::new(format, batches.schema())));
+    let (schema, printer) =
+        (batches.schema(), flags.format.map(|format| Printer::new(format, batches.schema())));
     let report = Arc::new(Mutex::new(Report { input: table.to_string(), printer, ..Report::default() }));
     let observer = Arc::clone(&report);
-    let observed = batches.map(move |batch| observer.lock().unwrap_or_else(PoisonError::into_inner).observe(batch?));
+    let observed =
+        batches.map(move |batch| observer.lock().unwrap_or_else(PoisonError::into_inner).observe(batch?));
     match output {
         Some(output) => output.write(Box::pin(RecordBatchStreamAdapter::new(schema, observed))).await?,
         None => observed.try_for_each(|_| async { Ok(()) }).await?,
@@ -104,7 +122,9 @@ async fn in_key_order(mut batches: SendableRecordBatchStream) -> Result<Sendable
     while schema.fields().len() > 1 && bytes <= SORTED_BYTES {
         let Some(batch) = batches.try_next().await? else {
             let all = concat_batches(&schema, &std::mem::take(&mut held))?;
-            let keys = all.columns()[..all.num_columns() - 1].iter().map(|key| SortColumn { values: Arc::clone(key), options: None });
+            let keys = all.columns()[..all.num_columns() - 1]
+                .iter()
+                .map(|key| SortColumn { values: Arc::clone(key), options: None });
             let sorted = take_record_batch(&all, &lexsort_to_indices(&keys.collect_vec(), None)?)?;
             return Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream::iter([Ok(sorted)]))));
         };
@@ -129,14 +149,30 @@ impl Report {
     /// Fails on a result that must not be written.
     fn observe(&mut self, batch: RecordBatch) -> Result<RecordBatch> {
         let Some((results, keys)) = batch.columns().split_last() else { return Ok(batch) };
-        let problems = results.as_struct().column_by_name("problem").map(|problems| problems.as_string::<i32>());
+        let problems =
+            results.as_struct().column_by_name("problem").map(|problems| problems.as_string::<i32>());
         for row in 0..batch.num_rows() {
-            let problem = problems.filter(|problems| problems.is_valid(row)).map(|problems| problems.value(row));
+            let problem =
+                problems.filter(|problems| problems.is_valid(row)).map(|problems| problems.value(row));
             if keys.is_empty() && (problem.is_some() || results.is_null(row)) {
                 return exec_err!("{}: {}", self.input, problem.unwrap_or("there are no samples"));
             }
-            let value = |key: &dyn Array| if key.is_null(row) { "NULL".into() } else { array_value_to_string(key, row).unwrap_or_default() };
-            let key = || batch.schema_ref().fields().iter().zip(keys).map(|(field, key)| format!("{} = {}", field.name(), value(key))).join(", ");
+            let value = |key: &dyn Array| {
+                if key.is_null(row) {
+                    "NULL".into()
+                } else {
+                    array_value_to_string(key, row).unwrap_or_default()
+                }
+            };
+            let key = || {
+                batch
+                    .schema_ref()
+                    .fields()
+                    .iter()
+                    .zip(keys)
+                    .map(|(field, key)| format!("{} = {}", field.name(), value(key)))
+                    .join(", ")
+            };
             self.problems.extend(problem.map(|problem| format!("{}: {problem}", key())));
             self.groups += 1;
             if self.groups <= GROUPS_SHOWN && self.printer.is_none() {
@@ -154,16 +190,28 @@ impl Report {
 
     fn finish(mut self) -> Result<Outcome> {
         match self.groups.checked_sub(GROUPS_SHOWN) {
-            Some(more @ 1..) => self.summaries.push(format!("and {} more, of {}\n", more, plural(self.groups, "group"))),
+            Some(more @ 1..) => {
+                self.summaries.push(format!("and {} more, of {}\n", more, plural(self.groups, "group")))
+            }
             _ if self.groups == 0 => self.summaries.push("there are no groups\n".into()),
             _ => {}
         }
-        self.printer.map_or_else(|| print::text(print::visible(&self.summaries.join("\n")).as_bytes()), Printer::finish)?;
+        self.printer.map_or_else(
+            || print::text(print::visible(&self.summaries.join("\n")).as_bytes()),
+            Printer::finish,
+        )?;
         if self.problems.is_empty() {
             return Ok(Outcome::Done);
         }
         let listed = self.problems.iter().take(GROUPS_SHOWN).join("\n  ");
-        crate::progress::suspend(|| eprintln!("{} of {} without a model:\n  {}", self.problems.len(), plural(self.groups, "group"), print::visible(&listed)));
+        crate::progress::suspend(|| {
+            eprintln!(
+                "{} of {} without a model:\n  {}",
+                self.problems.len(),
+                plural(self.groups, "group"),
+                print::visible(&listed)
+            )
+        });
         Ok(Outcome::SomeGroupsHaveProblems)
     }
 }

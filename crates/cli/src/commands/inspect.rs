@@ -21,7 +21,8 @@ const CANDIDATES: usize = 8;
 pub async fn run(ctx: &SessionContext, flags: &Source) -> Result<Outcome> {
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.inputs).await?;
     let (schema, size) = (table.schema(), DecimalBytes(table.stored_bytes()));
-    let counts = [plural(table.files(), "file"), plural(table.rows(), "row"), plural(schema.fields().len(), "column")];
+    let counts =
+        [plural(table.files(), "file"), plural(table.rows(), "row"), plural(schema.fields().len(), "column")];
     let mut lines = vec![format!("{table}: {}, {size}", counts.join(", "))];
     let (input, inspector) = (flags.input(&[]), Inspector { ctx, table: &table, flags });
 
@@ -29,7 +30,11 @@ pub async fn run(ctx: &SessionContext, flags: &Source) -> Result<Outcome> {
     if !matches!(input.columns, Columns::Any) {
         lines.extend(inspector.describe("these columns", &input).await?);
     } else {
-        let others = schema.fields().iter().filter(|field| !candidates.iter().any(|candidate| candidate.path[0] == *field.name())).collect_vec();
+        let others = schema
+            .fields()
+            .iter()
+            .filter(|field| !candidates.iter().any(|candidate| candidate.path[0] == *field.name()))
+            .collect_vec();
         lines.extend((!others.is_empty()).then(|| format!("other columns: {}", list(&others))));
         for candidate in candidates.iter().take(CANDIDATES) {
             let columns = if candidates.len() > 1 { Columns::Named(candidate.name()) } else { Columns::Any };
@@ -43,8 +48,15 @@ pub async fn run(ctx: &SessionContext, flags: &Source) -> Result<Outcome> {
 
 fn list(fields: &[&FieldRef]) -> String {
     const SHOWN: usize = 12;
-    let name = |field: &&FieldRef| if field.data_type().is_nested() { field.name().clone() } else { format!("{} ({})", field.name(), field.data_type()) };
-    let more = fields.len().checked_sub(SHOWN).filter(|&more| more > 0).map(|more| format!("and {more} more"));
+    let name = |field: &&FieldRef| {
+        if field.data_type().is_nested() {
+            field.name().clone()
+        } else {
+            format!("{} ({})", field.name(), field.data_type())
+        }
+    };
+    let more =
+        fields.len().checked_sub(SHOWN).filter(|&more| more > 0).map(|more| format!("and {more} more"));
     fields.iter().take(SHOWN).map(name).chain(more).join(", ")
 }
 
@@ -61,7 +73,11 @@ async fn first(frame: DataFrame, values: Expr) -> Result<Option<ArrayRef>> {
 }
 
 fn first_axes(layout: &Layout, value: Option<&ArrayRef>) -> kronfusion_arrow::Result<Option<Axes>> {
-    Ok(value.map(|value| layout.read(value)).transpose()?.and_then(|mut tensors| tensors.runs.pop()).map(|run| run.axes))
+    Ok(value
+        .map(|value| layout.read(value))
+        .transpose()?
+        .and_then(|mut tensors| tensors.runs.pop())
+        .map(|run| run.axes))
 }
 
 struct Inspector<'a> {
@@ -77,7 +93,9 @@ impl Inspector<'_> {
             Columns::Any => Vec::new(),
             Columns::Named(name) => vec![("--column", name.clone())],
             Columns::Wide(glob) => vec![("--columns", glob.clone())],
-            Columns::Long { sample, modes, value } => vec![("--sample", sample.join(",")), ("--modes", modes.join(",")), ("--value", value.clone())],
+            Columns::Long { sample, modes, value } => {
+                vec![("--sample", sample.join(",")), ("--modes", modes.join(",")), ("--value", value.clone())]
+            }
         };
         flags.extend(input.hints.shape.iter().map(|shape| ("--shape", shape.sizes().iter().join(","))));
         flags.extend((input.hints.order == Order::F).then(|| ("--order", "F".into())));
@@ -85,21 +103,35 @@ impl Inspector<'_> {
         flags.extend(input.filter.iter().map(|filter| ("--where", filter.clone())));
         flags.extend(input.allow_missing.then(|| ("--missing", "drop".into())));
         let quote = |word: &str| {
-            let plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.,/:=".contains(c));
+            let plain =
+                !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.,/:=".contains(c));
             if plain { word.to_owned() } else { shlex::try_quote(word).map(Into::into).unwrap_or_default() }
         };
-        let flag = |(name, value): &(&str, String)| format!("{name}{}{}", if value.starts_with('-') { '=' } else { ' ' }, quote(value));
-        let words = self.flags.inputs.iter().map(|input| quote(input)).chain(flags.iter().map(flag)).join(" ");
+        let flag = |(name, value): &(&str, String)| {
+            format!("{name}{}{}", if value.starts_with('-') { '=' } else { ' ' }, quote(value))
+        };
+        let words =
+            self.flags.inputs.iter().map(|input| quote(input)).chain(flags.iter().map(flag)).join(" ");
         format!("  kronfusion fit {words} {more}").trim_end().to_owned()
     }
 
     async fn candidate(&self, candidate: &Candidate, input: &Input) -> Result<Vec<String>> {
         let title = format!("column \"{}\"", candidate.name());
-        let value = || async { first(self.ctx.read_table(std::sync::Arc::new(self.table.clone()))?, candidate.expr()).await };
+        let value = || async {
+            first(self.ctx.read_table(std::sync::Arc::new(self.table.clone()))?, candidate.expr()).await
+        };
         if candidate.is_statistics() {
             let grams = value().await?.and_then(|value| Grams::from_row(&value, 0).transpose());
-            let shape = grams.map(|grams| grams.map_or_else(|error| format!(" ({error})"), |grams| format!(" of shape {}", summary::shape(&grams.axes))));
-            return Ok(vec![format!("\n{title}: stored statistics{}", shape.unwrap_or_default()), self.command(input, "--method teralasso")]);
+            let shape = grams.map(|grams| {
+                grams.map_or_else(
+                    |error| format!(" ({error})"),
+                    |grams| format!(" of shape {}", summary::shape(&grams.axes)),
+                )
+            });
+            return Ok(vec![
+                format!("\n{title}: stored statistics{}", shape.unwrap_or_default()),
+                self.command(input, "--method teralasso"),
+            ]);
         }
         let layout = match Layout::new(&candidate.field, input.hints.clone()) {
             Ok(layout) => layout,
@@ -110,15 +142,30 @@ impl Inspector<'_> {
         }
         let value = value().await?;
         Ok(match first_axes(&layout, value.as_ref()) {
-            Ok(Some(_)) if candidate.is_bytes() => self.describe(&format!("{title}: .npy bytes"), input).await?,
+            Ok(Some(_)) if candidate.is_bytes() => {
+                self.describe(&format!("{title}: .npy bytes"), input).await?
+            }
             _ if candidate.is_bytes() => {
-                let bytes = value.and_then(|value| datafusion::arrow::compute::cast(&value, &DataType::LargeBinary).ok());
-                let length = bytes.map(|bytes| format!(" of length {}", bytes.as_binary::<i64>().value_length(0))).unwrap_or_default();
-                vec![format!("\n{title}: raw bytes{length}; --shape and --dtype are missing"), self.command(input, "--shape D1,D2,… --dtype TYPE")]
+                let bytes = value
+                    .and_then(|value| datafusion::arrow::compute::cast(&value, &DataType::LargeBinary).ok());
+                let length = bytes
+                    .map(|bytes| format!(" of length {}", bytes.as_binary::<i64>().value_length(0)))
+                    .unwrap_or_default();
+                vec![
+                    format!("\n{title}: raw bytes{length}; --shape and --dtype are missing"),
+                    self.command(input, "--shape D1,D2,… --dtype TYPE"),
+                ]
             }
             axes => {
-                let length = axes.ok().flatten().map(|axes| format!(", {} values in the first row", axes.shape())).unwrap_or_default();
-                vec![format!("\n{title}: {layout}{length}; --shape is missing"), self.command(input, "--shape D1,D2,…")]
+                let length = axes
+                    .ok()
+                    .flatten()
+                    .map(|axes| format!(", {} values in the first row", axes.shape()))
+                    .unwrap_or_default();
+                vec![
+                    format!("\n{title}: {layout}{length}; --shape is missing"),
+                    self.command(input, "--shape D1,D2,…"),
+                ]
             }
         })
     }
@@ -127,18 +174,27 @@ impl Inspector<'_> {
     async fn describe(&self, title: &str, input: &Input) -> Result<Vec<String>> {
         let axes = async {
             let selected = input.select(self.ctx, self.table).await?;
-            let invalid = |error: kronfusion_arrow::Error| datafusion::common::exec_datafusion_err!("{error}");
-            let layout = Layout::new(&selected.samples.to_field(selected.frame.schema())?.1, Hints::default()).map_err(invalid)?;
+            let invalid =
+                |error: kronfusion_arrow::Error| datafusion::common::exec_datafusion_err!("{error}");
+            let layout =
+                Layout::new(&selected.samples.to_field(selected.frame.schema())?.1, Hints::default())
+                    .map_err(invalid)?;
             // A shape that was given is tried on the first rows. A long table would have to be read whole for that.
             match layout.axes().map_err(invalid)? {
                 Some(axes) if input.hints.shape.is_none() => Ok(Some(axes)),
-                _ => first_axes(&layout, first(selected.frame, selected.samples).await?.as_ref()).map_err(invalid),
+                _ => first_axes(&layout, first(selected.frame, selected.samples).await?.as_ref())
+                    .map_err(invalid),
             }
         };
         Ok(match axes.await {
-            Ok(Some(axes)) => vec![format!("\n{title}, shape {}", summary::shape(&axes)), self.command(input, "")],
+            Ok(Some(axes)) => {
+                vec![format!("\n{title}, shape {}", summary::shape(&axes)), self.command(input, "")]
+            }
             Ok(None) => vec![format!("\n{title}; no sample shows its shape"), self.command(input, "")],
-            Err(error) => vec![format!("\n{title}; {}", datafusion::error::DataFusionError::find_root(&error).message())],
+            Err(error) => vec![format!(
+                "\n{title}; {}",
+                datafusion::error::DataFusionError::find_root(&error).message()
+            )],
         })
     }
 
@@ -146,19 +202,45 @@ impl Inspector<'_> {
     fn without_a_column(&self, schema: &Schema, candidates: &[Candidate]) -> Vec<String> {
         let input = self.flags.input(&[]);
         if let Some(models) = schema.fields().iter().find(|field| Fit::is(field.data_type())) {
-            return vec![format!("\ncolumn \"{}\" holds models; use them with kronfusion score --model, or in kronfusion sql", models.name())];
+            return vec![format!(
+                "\ncolumn \"{}\" holds models; use them with kronfusion score --model, or in kronfusion sql",
+                models.name()
+            )];
         }
-        let numbers = schema.fields().iter().filter(|field| is_number(field.data_type())).map(|field| field.name().clone()).collect_vec();
-        let stackable = if candidates.is_empty() { numbers.clone() } else { candidates.iter().map(Candidate::name).collect() };
+        let numbers = schema
+            .fields()
+            .iter()
+            .filter(|field| is_number(field.data_type()))
+            .map(|field| field.name().clone())
+            .collect_vec();
+        let stackable = if candidates.is_empty() {
+            numbers.clone()
+        } else {
+            candidates.iter().map(Candidate::name).collect()
+        };
         let mut lines = Vec::new();
-        if let Some((glob, count)) = family(&stackable).filter(|&(_, count)| count >= if candidates.is_empty() { 4 } else { 2 }) {
-            let (what, more) = if candidates.is_empty() { ("the cells; --shape is missing", "--shape D1,D2,…") } else { ("the first mode", "") };
+        if let Some((glob, count)) =
+            family(&stackable).filter(|&(_, count)| count >= if candidates.is_empty() { 4 } else { 2 })
+        {
+            let (what, more) = if candidates.is_empty() {
+                ("the cells; --shape is missing", "--shape D1,D2,…")
+            } else {
+                ("the first mode", "")
+            };
             lines.push(format!("\nas a wide table, with {count} columns as {what}"));
             lines.push(self.command(&Input { columns: Columns::Wide(glob), ..input.clone() }, more));
         }
         if candidates.is_empty() && lines.is_empty() {
-            let floats = schema.fields().iter().filter(|field| field.data_type().is_floating()).map(|field| field.name());
-            let value = floats.exactly_one().ok().filter(|name| name.chars().all(char::is_alphanumeric)).map_or("COL", String::as_str);
+            let floats = schema
+                .fields()
+                .iter()
+                .filter(|field| field.data_type().is_floating())
+                .map(|field| field.name());
+            let value = floats
+                .exactly_one()
+                .ok()
+                .filter(|name| name.chars().all(char::is_alphanumeric))
+                .map_or("COL", String::as_str);
             lines.push("\nno column holds tensors; for a row per cell --sample and --modes are missing, and for a column per cell --columns".into());
             lines.push(self.command(&input, &format!("--sample COL --modes COL,… --value {value}")));
         }

@@ -29,41 +29,63 @@ impl Models {
     pub async fn read(ctx: &SessionContext, path: &str) -> Result<Self> {
         let frame = read_parquet(ctx, &[path]).await?;
         let schema = Arc::clone(frame.schema().inner());
-        let Ok(at) = schema.fields().iter().positions(|field| Fit::is(field.data_type())).exactly_one() else {
-            return exec_err!("{path}: it should have one column of models, as kronfusion fit --output writes");
+        let Ok(at) = schema.fields().iter().positions(|field| Fit::is(field.data_type())).exactly_one()
+        else {
+            return exec_err!(
+                "{path}: it should have one column of models, as kronfusion fit --output writes"
+            );
         };
         let all = concat_batches(&schema, &frame.collect().await?)?;
         let keys = (0..all.num_columns()).filter(|&column| column != at && all.num_rows() > 1).collect_vec();
         let (mut peaks, mut problem) = (Vec::new(), None);
         for row in 0..all.num_rows() {
-            let fit = Fit::from_row(all.column(at), row).map_err(|error| exec_datafusion_err!("{path}: {error}"))?;
+            let fit = Fit::from_row(all.column(at), row)
+                .map_err(|error| exec_datafusion_err!("{path}: {error}"))?;
             problem = problem.or_else(|| fit.as_ref()?.model.as_ref().err().cloned());
             let peak = fit.and_then(|fit| fit.model.ok()).map(|model| model.peak_log_density()).transpose();
             peaks.push(peak.map_err(|error| exec_datafusion_err!("{path}: {error}"))?);
         }
         if peaks.iter().all(Option::is_none) {
-            return exec_err!("{path}: it has no model{}", problem.map(|problem| format!(", only the problem that {problem}")).unwrap_or_default());
+            return exec_err!(
+                "{path}: it has no model{}",
+                problem.map(|problem| format!(", only the problem that {problem}")).unwrap_or_default()
+            );
         }
         let distinct = ctx.read_batch(all.project(&keys)?)?;
         if all.num_rows() > 1 && (keys.is_empty() || distinct.distinct()?.count().await? < all.num_rows()) {
             return exec_err!("{path}: it has several models, and its other columns do not tell them apart");
         }
         let usable: BooleanArray = peaks.iter().map(|peak| Some(peak.is_some())).collect();
-        let key_columns = keys.iter().enumerate().map(|(number, &column)| (key_name(number), Arc::clone(all.column(column))));
-        let own: [(String, ArrayRef); 2] = [(MODEL.into(), Arc::clone(all.column(at))), (PEAK.into(), Arc::new(Float64Array::from(peaks)))];
+        let key_columns = keys
+            .iter()
+            .enumerate()
+            .map(|(number, &column)| (key_name(number), Arc::clone(all.column(column))));
+        let own: [(String, ArrayRef); 2] =
+            [(MODEL.into(), Arc::clone(all.column(at))), (PEAK.into(), Arc::new(Float64Array::from(peaks)))];
         let table = filter_record_batch(&RecordBatch::try_from_iter(key_columns.chain(own))?, &usable)?;
         let keys = keys.iter().map(|&column| schema.field(column).name().clone()).collect();
         Ok(Self { keys, problems: usable.false_count(), table })
     }
 
     /// The samples with their models: the frame, the model of a row, and its peak log density.
-    pub fn attach(&self, ctx: &SessionContext, samples: DataFrame, keys: &[Expr]) -> Result<(DataFrame, Expr, Expr)> {
+    pub fn attach(
+        &self,
+        ctx: &SessionContext,
+        samples: DataFrame,
+        keys: &[Expr],
+    ) -> Result<(DataFrame, Expr, Expr)> {
         let models = ctx.read_batch(self.table.clone())?;
         if self.keys.is_empty() {
             let peak = datafusion::common::ScalarValue::try_from_array(&self.table[PEAK], 0)?;
-            return Ok((samples, scalar_subquery(Arc::new(models.select([ident(MODEL)])?.into_unoptimized_plan())), lit(peak)));
+            return Ok((
+                samples,
+                scalar_subquery(Arc::new(models.select([ident(MODEL)])?.into_unoptimized_plan())),
+                lit(peak),
+            ));
         }
-        let same = keys.iter().enumerate().map(|(number, key)| binary_expr(ident(key_name(number)), Operator::IsNotDistinctFrom, key.clone()));
+        let same = keys.iter().enumerate().map(|(number, key)| {
+            binary_expr(ident(key_name(number)), Operator::IsNotDistinctFrom, key.clone())
+        });
         Ok((models.join_on(samples, JoinType::Right, same)?, ident(MODEL), ident(PEAK)))
     }
 }

@@ -20,7 +20,8 @@ pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Resu
     let output = super::prepare(ctx, flags.output.as_ref(), running).await?;
     let models = Models::read(ctx, &flags.model).await?;
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?.with_row_numbers(ROW);
-    let Selected { frame, samples, keys, sources } = flags.source.input(&models.keys).select(ctx, &table).await?;
+    let Selected { frame, samples, keys, sources } =
+        flags.source.input(&models.keys).select(ctx, &table).await?;
 
     let names = frame.schema().fields().iter().map(|field| field.name().clone());
     let kept = names.filter(|name| !sources.contains(name) && !SCORES.contains(&name.as_str())).collect_vec();
@@ -37,7 +38,13 @@ pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Resu
     let scores = frame
         .select([columns(&kept), vec![distance.alias(mahalanobis), peak.alias(likelihood)]].concat())?
         .sort_by(order)?
-        .select([columns(&others), vec![(ident(likelihood) - squared / lit(2.0)).alias(likelihood), ident(mahalanobis)]].concat())?
+        .select(
+            [
+                columns(&others),
+                vec![(ident(likelihood) - squared / lit(2.0)).alias(likelihood), ident(mahalanobis)],
+            ]
+            .concat(),
+        )?
         .execute_stream()
         .await?;
     match output {
@@ -47,6 +54,10 @@ pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Resu
     if models.problems == 0 {
         return Ok(Outcome::Done);
     }
-    eprintln!("{} has no model for {}, whose samples have null scores", flags.model, plural(models.problems, "group"));
+    eprintln!(
+        "{} has no model for {}, whose samples have null scores",
+        flags.model,
+        plural(models.problems, "group")
+    );
     Ok(Outcome::SomeGroupsHaveProblems)
 }

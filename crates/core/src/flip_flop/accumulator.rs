@@ -51,7 +51,9 @@ impl SampleAccumulator {
 
     /// The bytes that this accumulator holds and that its job does not know of.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.reservoir.uncounted_bytes() + self.moments.as_ref().map_or(0, MomentAccumulator::bytes)
+        size_of::<Self>()
+            + self.reservoir.uncounted_bytes()
+            + self.moments.as_ref().map_or(0, MomentAccumulator::bytes)
     }
 
     /// Counts samples that were skipped.
@@ -112,7 +114,11 @@ impl SampleAccumulator {
             self.summarise(small && scatter_bytes <= self.reservoir.bytes().max(4 * ALLOWANCE))?;
         }
         // Beside a scatter, the subsample only serves data that is too ill-conditioned for it.
-        let cap = if matches!(self.moments, Some(MomentAccumulator::Scatter(_))) { 2 * ALLOWANCE } else { SUBSAMPLE };
+        let cap = if matches!(self.moments, Some(MomentAccumulator::Scatter(_))) {
+            2 * ALLOWANCE
+        } else {
+            SUBSAMPLE
+        };
         while !self.reservoir.fits(cap) {
             self.reservoir.thin_to(self.reservoir.halvings() + 1);
         }
@@ -128,7 +134,8 @@ impl SampleAccumulator {
     pub(super) fn dismantle(self) -> Result<(SampleState, Reservoir)> {
         let Self { axes, n, dropped, rounding, mut reservoir, moments } = self;
         reservoir.join_loose();
-        let moments = moments.map(MomentAccumulator::finish).transpose()?.flatten().map(|(_, moments)| moments);
+        let moments =
+            moments.map(MomentAccumulator::finish).transpose()?.flatten().map(|(_, moments)| moments);
         let (halvings, kept) = (reservoir.halvings(), reservoir.batches().to_vec());
         Ok((SampleState { axes, n, dropped, rounding, halvings, kept, moments }, reservoir))
     }

@@ -46,7 +46,13 @@ fn generic(shape: &Shape, n: u64) -> Generic {
         1 => p >= shape.sizes().iter().map(|&d| square(d) - 1).sum(),
         _ => r > square(g) || g == 1,
     };
-    if r < 0 { Generic::Unbounded } else if unique { Generic::Unique } else { Generic::Many }
+    if r < 0 {
+        Generic::Unbounded
+    } else if unique {
+        Generic::Unique
+    } else {
+        Generic::Many
+    }
 }
 
 /// The two modes whose sizes have the largest common divisor, and that divisor.
@@ -61,14 +67,16 @@ pub(super) fn check_count(axes: &Axes, n: u64, independent: u64) -> Result<()> {
     let largest = shape.sizes().iter().position_max().unwrap_or(0);
     let (verdict, modes) = match (generic(shape, independent), closest_pair(shape)) {
         (Generic::Unique, _) => return Ok(()),
-        (Generic::Many, Some((k, l, _))) => {
-            ("the maximum-likelihood estimate is not unique", format!("{} and {}", axes.describe_mode(k), axes.describe_mode(l)))
-        }
+        (Generic::Many, Some((k, l, _))) => (
+            "the maximum-likelihood estimate is not unique",
+            format!("{} and {}", axes.describe_mode(k), axes.describe_mode(l)),
+        ),
         _ => ("no maximum-likelihood estimate exists", axes.describe_mode(largest)),
     };
     let floor = (shape.sizes()[largest] / shape.fibres(largest)) as u64;
     let enough = (floor.max(independent + 1)..).find(|&n| generic(shape, n) == Generic::Unique).unwrap_or(0);
-    let counted = if independent == n { String::new() } else { format!(" ({independent} independent, once centred)") };
+    let counted =
+        if independent == n { String::new() } else { format!(" ({independent} independent, once centred)") };
     Err(Error::NoEstimate(format!(
         "{verdict}: n = {n}{counted} is too few samples for {modes} of shape {shape}; add at least {} more, {CURES}",
         enough - independent
@@ -87,7 +95,9 @@ pub(super) fn independent_samples(held: &Held, variances: &[f64], noise: &Noise)
         values.resize(start + samples.len() * shape.cells(), 0.0);
         with_values!(samples, |x| kernel::centre(x, Offset::of(&held.centre), &mut values[start..]));
     }
-    for (value, variance) in values.iter_mut().zip(variances.iter().cycle()).filter(|(_, variance)| **variance > 0.0) {
+    for (value, variance) in
+        values.iter_mut().zip(variances.iter().cycle()).filter(|(_, variance)| **variance > 0.0)
+    {
         *value /= variance.sqrt();
     }
     let stacked = Shape::new([n, shape.cells()]).ok()?;
@@ -105,9 +115,15 @@ pub(super) fn equilibrate(shape: &Shape, variances: &[f64]) -> Vec<Vec<f64>> {
             let sums = grid::contract(shape, variances, &weights, mode);
             let weighted = sums.iter().zip(&weights[mode]).map(|(sum, weight)| sum * weight);
             // Unit weights cost nothing to apply, so a spread that does no harm is left alone.
-            if weighted.filter(|sum| sum.is_normal()).minmax().into_option().is_some_and(|(low, high)| high > 100.0 * low) {
+            if weighted
+                .filter(|sum| sum.is_normal())
+                .minmax()
+                .into_option()
+                .is_some_and(|(low, high)| high > 100.0 * low)
+            {
                 settled = false;
-                weights[mode] = sums.iter().map(|sum| if sum.is_normal() { sum.recip() } else { 1.0 }).collect();
+                weights[mode] =
+                    sums.iter().map(|sum| if sum.is_normal() { sum.recip() } else { 1.0 }).collect();
             }
         }
         if settled {
@@ -129,17 +145,29 @@ pub(super) struct Noise {
 }
 
 impl Noise {
-    pub fn new(shape: &Shape, rounding: f64, centre: &[f64], weights: &[Vec<f64>], needs_full_rank: bool) -> Self {
+    pub fn new(
+        shape: &Shape,
+        rounding: f64,
+        centre: &[f64],
+        weights: &[Vec<f64>],
+        needs_full_rank: bool,
+    ) -> Self {
         // Rounding has a variance near 0.2 rounding² x², so this leaves a margin of twenty.
         let unit = 4.0 * rounding * rounding;
         let squares = centre.iter().map(|mean| unit * mean * mean).collect_vec();
         let of_mode = |mode: usize| {
             let others = || weights.iter().enumerate().filter(|&(k, _)| k != mode);
             let sums = match squares[..] {
-                [level] => vec![level * others().map(|(_, w)| w.iter().sum::<f64>()).product::<f64>(); weights[mode].len()],
+                [level] => vec![
+                    level * others().map(|(_, w)| w.iter().sum::<f64>()).product::<f64>();
+                    weights[mode].len()
+                ],
                 _ => grid::contract(shape, &squares, weights, mode),
             };
-            sums.iter().zip(&weights[mode]).map(|(sum, weight)| sum * weight / shape.fibres(mode) as f64).collect()
+            sums.iter()
+                .zip(&weights[mode])
+                .map(|(sum, weight)| sum * weight / shape.fibres(mode) as f64)
+                .collect()
         };
         // A mean over channels, taken in f32, is off by some hundreds of roundings of what is left of them.
         let share = (512.0 * rounding).powi(2).clamp(1e-12, 1e-9) + unit;
@@ -150,10 +178,18 @@ impl Noise {
     pub fn check(&self, axes: &Axes, grams: &[Matrix]) -> Result<()> {
         for (mode, gram) in grams.iter().enumerate() {
             let variances = linalg::diagonal(gram);
-            let noise = variances.iter().zip(&self.of_mean[mode]).map(|(v, of_mean)| self.share * v + of_mean).collect_vec();
+            let noise = variances
+                .iter()
+                .zip(&self.of_mean[mode])
+                .map(|(v, of_mean)| self.share * v + of_mean)
+                .collect_vec();
             let constant = (0..noise.len()).filter(|&i| variances[i] <= noise[i]).collect_vec();
             if !constant.is_empty() {
-                let cure = if self.needs_full_rank { ", or set shrinkage above 0 (teralasso cannot fit it either)" } else { "" };
+                let cure = if self.needs_full_rank {
+                    ", or set shrinkage above 0 (teralasso cannot fit it either)"
+                } else {
+                    ""
+                };
                 return Err(Error::NoEstimate(format!(
                     "no estimate exists: {} is constant, {TO_PRECISION}; leave it out{cure}",
                     axes.describe_indices(mode, &constant)
@@ -175,9 +211,11 @@ impl Noise {
 
 /// The indices that take part in the combinations whose variance is below the noise.
 fn dependent_indices(gram: &Matrix, noise: &[f64]) -> Result<Vec<usize>> {
-    let eigen = Eigen::of(&linalg::scaled(gram, &noise.iter().map(|noise| noise.sqrt().recip()).collect_vec()))?;
+    let eigen =
+        Eigen::of(&linalg::scaled(gram, &noise.iter().map(|noise| noise.sqrt().recip()).collect_vec()))?;
     let null = eigen.values.iter().positions(|&value| value <= eigen.least().max(1.0)).collect_vec();
-    let weight = |i: usize| null.iter().map(|&j| eigen.vectors[(i, j)].powi(2)).sum::<f64>() * gram[(i, i)] / noise[i];
+    let weight =
+        |i: usize| null.iter().map(|&j| eigen.vectors[(i, j)].powi(2)).sum::<f64>() * gram[(i, i)] / noise[i];
     let largest = linalg::greatest((0..noise.len()).map(weight));
     Ok((0..noise.len()).filter(|&i| weight(i) > 1e-5 * largest).collect())
 }

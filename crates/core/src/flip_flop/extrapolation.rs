@@ -39,10 +39,12 @@ impl Extrapolation {
         let mut coordinates = Vec::with_capacity(self.point.len());
         for (root, inverse) in roots.iter().zip(&self.inverses) {
             let (relative, d) = (linalg::product(root.as_ref(), inverse.as_ref()), root.nrows());
-            let (scale, weight) = ((-linalg::log_det_lower(&relative) / d as f64).exp(), (d as f64).sqrt().recip());
+            let (scale, weight) =
+                ((-linalg::log_det_lower(&relative) / d as f64).exp(), (d as f64).sqrt().recip());
             for j in 0..d {
                 coordinates.push(weight * (scale * relative[(j, j)]).ln());
-                coordinates.extend(relative.col_as_slice(j)[j + 1..].iter().map(|entry| weight * scale * entry));
+                coordinates
+                    .extend(relative.col_as_slice(j)[j + 1..].iter().map(|entry| weight * scale * entry));
             }
         }
         coordinates

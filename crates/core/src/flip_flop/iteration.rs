@@ -67,7 +67,8 @@ impl Iteration {
     pub fn new(axes: &Axes, rule: Rule, schedule: Schedule, limits: Limits, roots: Vec<Matrix>) -> Self {
         let (traces, residuals) = (vec![None; roots.len()], vec![None; roots.len()]);
         // The largest mode is the least well known, so the others gain most from its going first.
-        let largest = axes.shape().sizes().iter().position_max().filter(|_| matches!(schedule, Schedule::Sweeps));
+        let largest =
+            axes.shape().sizes().iter().position_max().filter(|_| matches!(schedule, Schedule::Sweeps));
         let first = largest.unwrap_or(0);
         Self {
             axes: axes.clone(),
@@ -132,7 +133,8 @@ impl Iteration {
 
     /// By what factor the last sweep cut the residual.
     pub fn rate(&self) -> f64 {
-        let mut sweeps = self.history.rchunks_exact(self.roots.len()).map(|sweep| linalg::greatest(sweep.iter().copied()));
+        let mut sweeps =
+            self.history.rchunks_exact(self.roots.len()).map(|sweep| linalg::greatest(sweep.iter().copied()));
         sweeps.next_tuple().map_or(0.0, |(last, before)| last / before)
     }
 
@@ -165,7 +167,8 @@ impl Iteration {
             return Ok(self.residuals.iter().all(Option::is_some));
         }
         self.step(&raw, opening.is_some(), job)?;
-        Ok(self.residuals.iter().all(Option::is_some) && (self.residual() <= self.limits.tol && !self.choosing() || self.exhausted()))
+        Ok(self.residuals.iter().all(Option::is_some)
+            && (self.residual() <= self.limits.tol && !self.choosing() || self.exhausted()))
     }
 
     fn choose_penalty(&mut self, job: &Job) -> Result<()> {
@@ -205,8 +208,13 @@ impl Iteration {
 
     fn worst_mode(&self) -> Result<Option<usize>> {
         let known = self.traces.iter().enumerate().filter_map(|(mode, trace)| Some((mode, trace.as_ref()?)));
-        let residuals = known.map(|(mode, trace)| Ok((mode, self.rule.residual(mode, trace, &self.roots[mode])?)));
-        Ok(residuals.collect::<Result<Vec<_>>>()?.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(mode, _)| mode))
+        let residuals =
+            known.map(|(mode, trace)| Ok((mode, self.rule.residual(mode, trace, &self.roots[mode])?)));
+        Ok(residuals
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .map(|(mode, _)| mode))
     }
 
     fn forget(&mut self) {
@@ -246,7 +254,11 @@ impl Iteration {
     /// Extrapolates at the end of a sweep.
     fn extrapolate_sweep(&mut self) {
         let residual = self.history[self.history.len() - 1];
-        if self.next != self.first || self.roots.len() == 1 || matches!(self.rule, Rule::Lasso(_)) || residual > 0.3 {
+        if self.next != self.first
+            || self.roots.len() == 1
+            || matches!(self.rule, Rule::Lasso(_))
+            || residual > 0.3
+        {
             return;
         }
         let Some(extrapolation) = &mut self.extrapolation else {
@@ -267,9 +279,11 @@ impl Iteration {
         self.remember(self.residual());
         let near = self.residual() < 0.3 && matches!(self.rule, Rule::Inverse(_));
         let extrapolation = self.extrapolation.take();
-        let mut extrapolation = near.then(|| extrapolation.unwrap_or_else(|| Extrapolation::new(&self.roots)));
+        let mut extrapolation =
+            near.then(|| extrapolation.unwrap_or_else(|| Extrapolation::new(&self.roots)));
         self.leap(subsample, raw, job)?;
-        if let Some(roots) = extrapolation.as_mut().and_then(|extrapolation| extrapolation.next(&self.roots)) {
+        if let Some(roots) = extrapolation.as_mut().and_then(|extrapolation| extrapolation.next(&self.roots))
+        {
             self.roots = roots;
         }
         self.extrapolation = extrapolation;
@@ -278,9 +292,12 @@ impl Iteration {
 
     /// Updates every mode from the traces of one pass.
     fn leap(&mut self, subsample: Option<Held>, raw: &[Matrix], job: &Job) -> Result<()> {
-        if let Some(mut corrected) = subsample.and_then(|subsample| Corrected::new(subsample, &self.roots, raw)) {
+        if let Some(mut corrected) =
+            subsample.and_then(|subsample| Corrected::new(subsample, &self.roots, raw))
+        {
             let limits = Limits { tol: 0.01 * self.residual().min(1.0), iterations: 20 * self.roots.len() };
-            let mut inner = Self::new(&self.axes, self.rule.fixed(), Schedule::Sweeps, limits, self.roots.clone());
+            let mut inner =
+                Self::new(&self.axes, self.rule.fixed(), Schedule::Sweeps, limits, self.roots.clone());
             match inner.run(&mut corrected, &job.quiet()) {
                 Ok(()) => {
                     self.rule.take_factors(inner.rule);
@@ -305,7 +322,10 @@ impl Iteration {
     pub fn conditions(&self) -> Vec<f64> {
         let condition = |root: &Matrix| {
             let inverse = linalg::invert_lower(root);
-            let products = root.col_iter().zip(inverse.row_iter()).map(|(a, b)| a.squared_norm_l2() * b.squared_norm_l2());
+            let products = root
+                .col_iter()
+                .zip(inverse.row_iter())
+                .map(|(a, b)| a.squared_norm_l2() * b.squared_norm_l2());
             products.sum::<f64>() / root.nrows() as f64
         };
         self.roots.iter().map(condition).collect()
@@ -316,15 +336,20 @@ impl Iteration {
     /// Fails if that is above the tolerance, unless the caller `accepts_unfinished` iterates.
     pub fn verdict(&self, accepts_unfinished: bool) -> Result<f64> {
         let conditions = self.conditions();
-        let blur = |(condition, root): (&f64, &Matrix)| 4.0 * f64::EPSILON * condition * (root.nrows() as f64).sqrt();
+        let blur = |(condition, root): (&f64, &Matrix)| {
+            4.0 * f64::EPSILON * condition * (root.nrows() as f64).sqrt()
+        };
         let blur = linalg::greatest(conditions.iter().zip(&self.roots).map(blur));
         let (residual, tol) = (self.residual().max(blur), self.limits.tol);
         if residual <= tol || accepts_unfinished && residual.is_finite() {
             return Ok(residual);
         }
-        let worst = self.axes.describe_mode(conditions.iter().position_max_by(|a, b| a.total_cmp(b)).unwrap_or(0));
+        let worst =
+            self.axes.describe_mode(conditions.iter().position_max_by(|a, b| a.total_cmp(b)).unwrap_or(0));
         Err(Error::NoEstimate(if blur > tol {
-            format!("the factor of {worst} is too ill-conditioned for a residual below {blur:.0e}; raise tol, {CURES}")
+            format!(
+                "the factor of {worst} is too ill-conditioned for a residual below {blur:.0e}; raise tol, {CURES}"
+            )
         } else {
             format!(
                 "the residual is still {residual:.1e} after {} iterations, so the estimate may not exist; \

@@ -24,7 +24,9 @@ use reservoir::Reservoir;
 use setting::Setting;
 use source::Held;
 
-use crate::{Error, Fit, GramAccumulator, Job, Method, Model, Options, Result, Samples, Shape, Whitener, ensure};
+use crate::{
+    Error, Fit, GramAccumulator, Job, Method, Model, Options, Result, Samples, Shape, Whitener, ensure,
+};
 
 const CHANGED: &str = "the samples do not fit in memory, and a second scan of the input gave other rows than the first; \
                        store the rows in a file first, or raise the memory limit";
@@ -53,7 +55,8 @@ fn fit_in_memory(method: Method, samples: &Samples, options: &Options) -> Result
     let job = Job::default();
     let mut accumulator = SampleAccumulator::new(samples.shape().clone().into(), &job);
     accumulator.push(samples)?;
-    let mut stage = accumulator.solve(method, options, None, &job)?.ok_or(Error::Input("there are no samples".into()))?;
+    let mut stage =
+        accumulator.solve(method, options, None, &job)?.ok_or(Error::Input("there are no samples".into()))?;
     loop {
         match stage {
             Stage::Done(fit) => return Ok(*fit),
@@ -69,11 +72,21 @@ fn fit_in_memory(method: Method, samples: &Samples, options: &Options) -> Result
 impl SampleAccumulator {
     /// The memory that solving takes, apart from the samples.
     pub fn solver_bytes(shape: &Shape) -> usize {
-        shape.factor_entries().saturating_mul(8).saturating_add(3 * shape.cells()).saturating_mul(size_of::<f64>())
+        shape
+            .factor_entries()
+            .saturating_mul(8)
+            .saturating_add(3 * shape.cells())
+            .saturating_mul(size_of::<f64>())
     }
 
     /// Fits [`Method::FlipFlop`] or [`Method::Tlasso`], from an earlier model if given. `None` without samples.
-    pub fn solve(self, method: Method, options: &Options, start: Option<&Model>, job: &Job) -> Result<Option<Stage>> {
+    pub fn solve(
+        self,
+        method: Method,
+        options: &Options,
+        start: Option<&Model>,
+        job: &Job,
+    ) -> Result<Option<Stage>> {
         let (state, reservoir) = self.dismantle()?;
         if state.n == 0 {
             return Ok(None);
@@ -142,13 +155,18 @@ impl Scans {
 
     /// An accumulator of partial traces for the next scan, or for a part of it.
     pub fn accumulator(&self) -> Result<GramAccumulator> {
-        GramAccumulator::whitened(self.shape().clone().into(), self.setting.fit.centring.clone(), Arc::clone(&self.whitener))
+        GramAccumulator::whitened(
+            self.shape().clone().into(),
+            self.setting.fit.centring.clone(),
+            Arc::clone(&self.whitener),
+        )
     }
 
     /// Takes the partial traces of a whole scan.
     pub fn advance(self, scan: GramAccumulator, job: &Job) -> Result<Stage> {
         let Self { mut setting, mut iteration, reservoir, .. } = self;
-        let traces = scan.triangular_traces()?.filter(|scan| setting.has_same_samples(scan)).map(|scan| scan.grams);
+        let traces =
+            scan.triangular_traces()?.filter(|scan| setting.has_same_samples(scan)).map(|scan| scan.grams);
         let traces = traces.ok_or_else(|| Error::Input(CHANGED.into()))?;
         setting.fit.passes += 1;
         match iteration.absorb(&(0..traces.len()).collect_vec(), traces, job) {
@@ -187,7 +205,8 @@ impl Setting {
         match self.sweep(self.pilot(subsample.n)?, subsample.clone(), &job.quiet()) {
             Ok(pilot) => {
                 // In memory, the correction pays only where the modes move each other: on non-separable data.
-                let subsample = Some(subsample).filter(|held| scanning || pilot.rate() > (5.0 * held.chance_rate()).max(0.03));
+                let subsample = Some(subsample)
+                    .filter(|held| scanning || pilot.rate() > (5.0 * held.chance_rate()).max(0.03));
                 self.following(pilot, schedule(subsample), scanning)
             }
             Err(Error::NoEstimate(_)) => self.opened(schedule(None), scanning),

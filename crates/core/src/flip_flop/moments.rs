@@ -17,7 +17,8 @@ pub struct Moments {
 impl Moments {
     pub(super) fn scatter(&self) -> Option<Matrix> {
         let p = self.mean.len();
-        (self.spread.len() == p * p).then(|| faer::MatRef::from_column_major_slice(&self.spread, p, p).to_owned())
+        (self.spread.len() == p * p)
+            .then(|| faer::MatRef::from_column_major_slice(&self.spread, p, p).to_owned())
     }
 
     pub(super) fn into_variances(self) -> Self {
@@ -63,7 +64,9 @@ impl MomentAccumulator {
     pub fn push(&mut self, batches: &[Samples]) -> Result<()> {
         match self {
             Self::Variances(variances) => variances.push(batches),
-            Self::Scatter(scatter) => batches.iter().try_for_each(|samples| scatter.push(&samples.flattened()))?,
+            Self::Scatter(scatter) => {
+                batches.iter().try_for_each(|samples| scatter.push(&samples.flattened()))?
+            }
         }
         Ok(())
     }
@@ -75,7 +78,15 @@ impl MomentAccumulator {
             (Self::Scatter(scatter), Some(gram)) => {
                 let axes = Shape::new([gram.nrows()])?.into();
                 let (centring, grams, index_offsets) = (Centring::Cell, vec![gram], Vec::new());
-                scatter.merge(Grams { axes, n, dropped: 0, centring, mean: part.mean, grams, index_offsets })?;
+                scatter.merge(Grams {
+                    axes,
+                    n,
+                    dropped: 0,
+                    centring,
+                    mean: part.mean,
+                    grams,
+                    index_offsets,
+                })?;
             }
             (Self::Scatter(_), None) => {
                 let ours = std::mem::replace(self, Self::Variances(Variances::default())).finish()?;

@@ -58,7 +58,10 @@ impl Reservoir {
         if size == 0 {
             return;
         }
-        if size >= SMALL || self.loose.1 >= SMALL || self.batches.last().is_some_and(|last| last.width() != kept.width()) {
+        if size >= SMALL
+            || self.loose.1 >= SMALL
+            || self.batches.last().is_some_and(|last| last.width() != kept.width())
+        {
             self.join_loose();
         }
         self.bytes += size;
@@ -92,6 +95,8 @@ impl Reservoir {
         let log_miss = (-0.5f64.powi(halvings as i32)).ln_1p();
         let mut gap = || ((1.0 - self.random.random::<f64>()).ln() / log_miss) as usize;
         let first = gap();
-        std::iter::successors(Some(first), |row| row.checked_add(gap())?.checked_add(1)).take_while(|&row| row < rows).collect()
+        std::iter::successors(Some(first), |row| row.checked_add(gap())?.checked_add(1))
+            .take_while(|&row| row < rows)
+            .collect()
     }
 }

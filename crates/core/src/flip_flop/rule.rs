@@ -53,7 +53,9 @@ impl Rule {
     pub fn residual(&self, mode: usize, trace: &Matrix, root: &Matrix) -> Result<f64> {
         match self {
             Self::Inverse(_) => {
-                let entries = |j: usize| trace.col_as_slice(j).iter().enumerate().map(move |(i, g)| g - f64::from(i == j));
+                let entries = |j: usize| {
+                    trace.col_as_slice(j).iter().enumerate().map(move |(i, g)| g - f64::from(i == j))
+                };
                 let squares: f64 = (0..trace.ncols()).flat_map(entries).map(|error| error * error).sum();
                 Ok(linalg::greatest([(squares / trace.nrows() as f64).sqrt()]))
             }
@@ -62,7 +64,14 @@ impl Rule {
     }
 
     /// Updates one mode's root. Returns the residual that it then has.
-    pub fn update(&mut self, axes: &Axes, mode: usize, trace: &Matrix, root: &mut Matrix, job: &Job) -> Result<f64> {
+    pub fn update(
+        &mut self,
+        axes: &Axes,
+        mode: usize,
+        trace: &Matrix,
+        root: &mut Matrix,
+        job: &Job,
+    ) -> Result<f64> {
         let diverged = || {
             Error::NoEstimate(format!(
                 "no maximum-likelihood estimate exists: the factor of {} grows without bound, as some of its \
@@ -97,7 +106,8 @@ impl Shrinkage {
     /// A cell of variance zero takes the smallest positive variance.
     pub fn new(shape: &Shape, weight: f64, mut variances: Vec<f64>) -> Result<Self> {
         let least = variances.iter().copied().filter(|&variance| variance > 0.0).reduce(f64::min);
-        let least = least.ok_or_else(|| Error::NoEstimate("no estimate exists: every cell is constant".into()))?;
+        let least =
+            least.ok_or_else(|| Error::NoEstimate("no estimate exists: every cell is constant".into()))?;
         variances.iter_mut().for_each(|variance| *variance = variance.max(least));
         Ok(Self { shape: shape.clone(), weight, variances })
     }
@@ -107,7 +117,8 @@ impl Shrinkage {
     }
 
     fn apply(&self, mode: usize, trace: &Matrix, roots: &[Matrix]) -> Matrix {
-        let diagonals = roots.iter().map(|root| root.col_iter().map(|column| column.squared_norm_l2()).collect());
+        let diagonals =
+            roots.iter().map(|root| root.col_iter().map(|column| column.squared_norm_l2()).collect());
         let target = grid::contract(&self.shape, &self.variances, &diagonals.collect_vec(), mode);
         let mut shrunk = linalg::congruence(roots[mode].as_ref(), &linalg::from_diagonal(&target));
         shrunk *= faer::Scale(self.weight / self.shape.fibres(mode) as f64);
@@ -138,7 +149,8 @@ impl Lasso {
             Penalty::Chosen => (sparse::unit_penalties(shape, n), 1),
             Penalty::Edges(_) => (sparse::unit_penalties(shape, n), 6),
         };
-        let (factors, choice) = (roots.iter().map(whitener::square).collect(), Choice { rho, ..Choice::default() });
+        let (factors, choice) =
+            (roots.iter().map(whitener::square).collect(), Choice { rho, ..Choice::default() });
         let options = Options { max_iterations: None, ..options.clone() };
         Ok(Self { factors, choice, choices_left, chosen: false, axes: axes.clone(), n, options })
     }
@@ -149,7 +161,10 @@ impl Lasso {
         let mut factor = linalg::scaled(&self.factors[mode], &deviations);
         // Its overall scale belongs to no mode. The inverse of the right one has a unit diagonal.
         let inverse = linalg::invert_lower(root);
-        let variances = inverse.row_iter().zip(&deviations).map(|(row, deviation)| row.squared_norm_l2() / deviation.powi(2));
+        let variances = inverse
+            .row_iter()
+            .zip(&deviations)
+            .map(|(row, deviation)| row.squared_norm_l2() / deviation.powi(2));
         factor *= faer::Scale(linalg::mean(&variances.collect_vec()));
         Ok((problem.with_rho(&self.choice.rho[mode..=mode]), factor, deviations))
     }
@@ -170,16 +185,24 @@ impl Lasso {
     /// Chooses the penalty from every mode's partial trace. Returns whether that changed it.
     pub fn choose(&mut self, traces: &[Matrix], roots: &[Matrix], job: &Job) -> Result<bool> {
         self.choices_left -= 1;
-        if let (Penalty::Edges(edges), true) = (&self.options.penalty, std::mem::replace(&mut self.chosen, true)) {
+        if let (Penalty::Edges(edges), true) =
+            (&self.options.penalty, std::mem::replace(&mut self.chosen, true))
+        {
             let wanted = sparse::reachable(&edges.expand("edges", self.axes.shape())?, self.axes.shape());
-            if self.factors.iter().zip(wanted).all(|(factor, wanted)| sparse::near(linalg::edge_count(factor), wanted)) {
+            if self
+                .factors
+                .iter()
+                .zip(wanted)
+                .all(|(factor, wanted)| sparse::near(linalg::edge_count(factor), wanted))
+            {
                 self.choices_left = 0;
                 return Ok(false);
             }
         }
         let grams = traces.iter().zip(roots).map(|(trace, root)| unwhitened(trace, root)).collect_vec();
         let independence = vec![1.0; grams.len()];
-        self.choice = Family::of_correlations(&self.axes, self.n, &grams, &independence)?.choose(&self.options, job)?.0;
+        self.choice =
+            Family::of_correlations(&self.axes, self.n, &grams, &independence)?.choose(&self.options, job)?.0;
         Ok(true)
     }
 }

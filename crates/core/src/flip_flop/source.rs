@@ -23,7 +23,13 @@ fn whitens(modes: &[usize], k: usize) -> bool {
 }
 
 /// Runs a pass that applies `steps`, where `None` is the identity.
-fn run(shape: &Shape, n: f64, steps: &[Option<&Matrix>], modes: &[usize], pass: impl FnOnce(&Pass, &mut Sums)) -> Vec<Matrix> {
+fn run(
+    shape: &Shape,
+    n: f64,
+    steps: &[Option<&Matrix>],
+    modes: &[usize],
+    pass: impl FnOnce(&Pass, &mut Sums),
+) -> Vec<Matrix> {
     let mut sums = Sums::of_modes(shape, |k| modes.contains(&k), false);
     let applied = steps.iter().enumerate().map(|(k, step)| step.filter(|_| whitens(modes, k)));
     pass(&Pass::new(shape, applied), &mut sums);
@@ -58,7 +64,10 @@ impl Held {
             Some(root) => root.col_iter().flat_map(|column| column.iter().copied()).collect(),
             None => linalg::low_rank_root(scatter, 1e-14).concat(),
         };
-        Ok(Self { n: 1.0, ..Self::new(shape, vec![Samples::new(shape.clone(), values)?], Arc::new(vec![0.0])) })
+        Ok(Self {
+            n: 1.0,
+            ..Self::new(shape, vec![Samples::new(shape.clone(), values)?], Arc::new(vec![0.0]))
+        })
     }
 
     /// An evenly spread share of the samples, if fitting that first would save time.
@@ -98,8 +107,11 @@ impl Held {
 
 impl Source for Held {
     fn traces(&mut self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
-        let steps = roots.iter().map(|root| Some(root).filter(|root| !linalg::is_identity(root))).collect_vec();
-        run(&self.shape, self.n, &steps, modes, |pass, sums| pass.stream(&self.batches, Offset::of(&self.centre), sums))
+        let steps =
+            roots.iter().map(|root| Some(root).filter(|root| !linalg::is_identity(root))).collect_vec();
+        run(&self.shape, self.n, &steps, modes, |pass, sums| {
+            pass.stream(&self.batches, Offset::of(&self.centre), sums)
+        })
     }
 }
 
@@ -139,9 +151,14 @@ impl Corrected {
     pub fn new(mut subsample: Held, roots: &[Matrix], whole: &[Matrix]) -> Option<Self> {
         let own = subsample.traces(roots, &(0..roots.len()).collect_vec());
         let correction = |(root, whole, own): (&Matrix, &Matrix, Matrix)| {
-            let (whole, own) = (linalg::cholesky(whole.clone())?, linalg::invert_lower(&linalg::cholesky(own)?));
+            let (whole, own) =
+                (linalg::cholesky(whole.clone())?, linalg::invert_lower(&linalg::cholesky(own)?));
             let factors = [&whole, &own, root];
-            Some(factors.iter().fold(linalg::invert_lower(root), |a, b| linalg::product(a.as_ref(), b.as_ref())))
+            Some(
+                factors
+                    .iter()
+                    .fold(linalg::invert_lower(root), |a, b| linalg::product(a.as_ref(), b.as_ref())),
+            )
         };
         let corrections = itertools::izip!(roots, whole, own).map(correction).collect::<Option<_>>()?;
         Some(Self { subsample, corrections })

@@ -43,7 +43,12 @@ impl GramAccumulator {
         Self::with_pass(axes, centring, Arc::clone(whitener.pass()), Some(whitener))
     }
 
-    fn with_pass(axes: Axes, centring: Option<Centring>, pass: Arc<Pass>, whitener: Option<Arc<Whitener>>) -> Result<Self> {
+    fn with_pass(
+        axes: Axes,
+        centring: Option<Centring>,
+        pass: Arc<Pass>,
+        whitener: Option<Arc<Whitener>>,
+    ) -> Result<Self> {
         centring.iter().try_for_each(|centring| centring.check(axes.shape()))?;
         let (origin, sums) = (Vec::new(), Sums::default());
         let mut new = Self { axes, pass, whitener, centring, n: 0, dropped: 0, origin, origin_n: 0, sums };
@@ -58,7 +63,8 @@ impl GramAccumulator {
 
     /// The bytes that this accumulator holds.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + size_of::<f64>() * (self.shape().factor_entries() + self.origin.len() + self.sums.cells.len())
+        size_of::<Self>()
+            + size_of::<f64>() * (self.shape().factor_entries() + self.origin.len() + self.sums.cells.len())
     }
 
     fn shape(&self) -> &Shape {
@@ -68,7 +74,9 @@ impl GramAccumulator {
     /// The mean, if it is one for which cell means need not be kept. Whitening mixes cells, so it needs them.
     fn level(&self) -> Option<Centring> {
         let level = |centring: &Centring| matches!(centring, Centring::Grand | Centring::Zero);
-        self.centring.clone().filter(|centring| level(centring) && self.whitener.is_none() && self.shape().cells() > 1)
+        self.centring
+            .clone()
+            .filter(|centring| level(centring) && self.whitener.is_none() && self.shape().cells() > 1)
     }
 
     /// Adds finite samples.
@@ -90,7 +98,11 @@ impl GramAccumulator {
         if !samples.is_empty() {
             self.prepare_cell_sums();
             self.n += samples.len() as u64;
-            let origin = if self.sums.cells.is_empty() { Offset::Level(self.origin[0]) } else { Offset::Cells(&self.origin) };
+            let origin = if self.sums.cells.is_empty() {
+                Offset::Level(self.origin[0])
+            } else {
+                Offset::Cells(&self.origin)
+            };
             self.pass.stream(&[samples], origin, &mut self.sums);
             self.follow_mean();
         }
@@ -177,7 +189,10 @@ impl GramAccumulator {
                 index_offsets.push(sums.totals().iter().map(|total| total / count).collect::<Vec<_>>());
             }
             let offset = linalg::mean(&index_offsets[0]);
-            grams.iter_mut().zip(&mut index_offsets).for_each(|(gram, offsets)| move_level(gram, offsets, -offset));
+            grams
+                .iter_mut()
+                .zip(&mut index_offsets)
+                .for_each(|(gram, offsets)| move_level(gram, offsets, -offset));
             self.origin[0] += offset;
         }
         let Self { axes, n, dropped, origin: mean, .. } = self;
@@ -216,7 +231,8 @@ fn whitened(mut state: Grams, centring: &Centring, whitener: &Whitener) -> Resul
         (state.centring, state.mean) = (Centring::Zero, vec![0.0]);
     }
     let rotations = whitener.rotations()?;
-    state.grams = state.grams.iter().zip(rotations).map(|(gram, q)| linalg::congruence(q.as_ref(), gram)).collect();
+    state.grams =
+        state.grams.iter().zip(rotations).map(|(gram, q)| linalg::congruence(q.as_ref(), gram)).collect();
     Ok(state)
 }
 

@@ -9,7 +9,8 @@ use crate::linalg::{self, Matrix};
 use crate::pass::{Pass, Sums};
 use crate::{Axes, Centring, Error, Result, Shape, ensure, grid};
 
-pub(crate) const OVERFLOW: &str = "the squares of the values overflow 64-bit floats; divide the samples by a constant";
+pub(crate) const OVERFLOW: &str =
+    "the squares of the values overflow 64-bit floats; divide the samples by a constant";
 
 /// The mode Grams S_k = Σ_i X_i(k) X_i(k)ᵀ / (n m_k) of centred samples, with what it takes to merge them.
 #[derive(Debug, Clone)]
@@ -49,7 +50,11 @@ impl Grams {
             self.mean.len(),
             self.centring
         );
-        ensure!(self.grams.iter().map(Matrix::nrows).eq(sizes.clone()), Input, "gram does not fit shape {shape}");
+        ensure!(
+            self.grams.iter().map(Matrix::nrows).eq(sizes.clone()),
+            Input,
+            "gram does not fit shape {shape}"
+        );
         if self.centring == Centring::Grand && !self.has_cell_means() {
             let fits = self.index_offsets.iter().map(Vec::len).eq(sizes);
             ensure!(fits, Input, "index_offsets does not fit shape {shape}");
@@ -62,7 +67,11 @@ impl Grams {
             ensure!(linalg::is_symmetric(gram), Input, "the gram of mode {mode} is not symmetric");
             let agrees = (linalg::mean_diagonal(gram) - variance).abs() <= 1e-6 * variance;
             let signs = linalg::least(&linalg::diagonal(gram)) >= -1e-9 * variance;
-            ensure!(agrees && signs, Input, "the diagonal of the gram of mode {mode} is not of the same samples");
+            ensure!(
+                agrees && signs,
+                Input,
+                "the diagonal of the gram of mode {mode} is not of the same samples"
+            );
         }
         Ok(())
     }
@@ -138,7 +147,10 @@ impl Grams {
         let mut sums = Sums::of_modes(shape, |_| true, false);
         pass.run(&mut self.centred_means(centring), &mut sums);
         let misfits = sums.grams(shape, 1.0);
-        self.grams.iter_mut().zip(&misfits).for_each(|(gram, misfit)| linalg::add_scaled(weight, misfit, gram));
+        self.grams
+            .iter_mut()
+            .zip(&misfits)
+            .for_each(|(gram, misfit)| linalg::add_scaled(weight, misfit, gram));
     }
 
     /// The mean of each index, mode by mode, that is left after centring. Empty if there is none to tell.

@@ -75,7 +75,8 @@ pub(crate) fn dot(x: &[f64], y: &[f64]) -> f64 {
             }
             let sum = simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3]));
             let done = whole * S::F64_LANES;
-            simd.reduce_sum_f64s(sum) + self.0[done..].iter().zip(&self.1[done..]).map(|(x, y)| x * y).sum::<f64>()
+            simd.reduce_sum_f64s(sum)
+                + self.0[done..].iter().zip(&self.1[done..]).map(|(x, y)| x * y).sum::<f64>()
         }
     }
     Arch::new().dispatch(Dot(x, y))
@@ -107,13 +108,15 @@ pub(crate) fn centre<T: Real>(values: &[T], offset: Offset<'_>, out: &mut [f64])
     // A value that comes from memory costs as much as some dozens of multiply-adds.
     if cells > CHUNK && super::worth_threads(32 * values.len()) {
         for (values, out) in values.chunks(cells).zip(out.chunks_mut(cells)) {
-            values.par_chunks(CHUNK).zip(out.par_chunks_mut(CHUNK)).enumerate().for_each(|(i, (values, out))| {
-                let offset = match offset {
-                    Offset::Cells(cells) => Offset::Cells(&cells[i * CHUNK..][..values.len()]),
-                    level => level,
-                };
-                centre(values, offset, out);
-            });
+            values.par_chunks(CHUNK).zip(out.par_chunks_mut(CHUNK)).enumerate().for_each(
+                |(i, (values, out))| {
+                    let offset = match offset {
+                        Offset::Cells(cells) => Offset::Cells(&cells[i * CHUNK..][..values.len()]),
+                        level => level,
+                    };
+                    centre(values, offset, out);
+                },
+            );
         }
         return;
     }

@@ -131,7 +131,14 @@ impl FibreSums {
     }
 
     #[inline(always)]
-    fn tile<S: Simd, const H: usize, const C: usize>(&mut self, simd: S, rows: &[Row], i: usize, j: usize, steps: usize) {
+    fn tile<S: Simd, const H: usize, const C: usize>(
+        &mut self,
+        simd: S,
+        rows: &[Row],
+        i: usize,
+        j: usize,
+        steps: usize,
+    ) {
         let (left, right) = (&rows[i..i + H], &rows[j..j + C]);
         let mut sums = [[simd.splat_f64s(0.0); C]; H];
         for t in 0..steps.min(left[0].lanes::<S::f64s>().len()) {

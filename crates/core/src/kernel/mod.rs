@@ -108,12 +108,15 @@ mod tests {
 
     /// Checks both kernels against plain loops, at one vector width.
     fn check<S: Simd>(simd: S) {
-        for (d, stride) in iproduct!([1, 2, 3, 4, 5, 6, 7, 11, 13, 16, 29, 140, 330], [1, 2, 3, 4, 7, 32, 301]) {
+        for (d, stride) in
+            iproduct!([1, 2, 3, 4, 5, 6, 7, 11, 13, 16, 29, 140, 330], [1, 2, 3, 4, 7, 32, 301])
+        {
             let slabs = (700 / stride).max(1);
             let at = |slab: usize, i: usize, column: usize| (slab * d + i) * stride + column;
             let before: Vec<f64> = (0..slabs * d * stride).map(|i| (i as f64 * 0.7).sin()).collect();
             let lower = Mat::from_fn(d, d, |i, j| if j <= i { ((i * 3 + j) as f64).cos() } else { 0.0 });
-            let (mut block, mut sums, triangle) = (before.clone(), FibreSums::new(d, true), Triangle::new(&lower));
+            let (mut block, mut sums, triangle) =
+                (before.clone(), FibreSums::new(d, true), Triangle::new(&lower));
             let panel = &mut Panel::default();
             for piece in panel::pieces(&mut block, d, stride) {
                 simd.vectorize(Visit { panel, piece, d, triangle: Some(&triangle), sums: Some(&mut sums) });

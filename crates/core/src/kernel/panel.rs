@@ -194,8 +194,12 @@ fn transpose_out<S: Simd>(simd: S, rows: &[Row], values: &mut [f64]) {
         let i = quad(group, d);
         let rows = &rows[i..i + 4];
         for (v, fibres) in values.chunks_exact_mut(lanes * d).take(vectors.min(WIDTH / lanes)).enumerate() {
-            let tile: [S::f64s; 4] =
-                simd.interleave_shfl_f64s([rows[0].lanes()[v], rows[1].lanes()[v], rows[2].lanes()[v], rows[3].lanes()[v]]);
+            let tile: [S::f64s; 4] = simd.interleave_shfl_f64s([
+                rows[0].lanes()[v],
+                rows[1].lanes()[v],
+                rows[2].lanes()[v],
+                rows[3].lanes()[v],
+            ]);
             for lane in 0..lanes {
                 fibres[lane * d + i..][..4].copy_from_slice(&cast_slice::<_, [f64; 4]>(&tile)[lane]);
             }

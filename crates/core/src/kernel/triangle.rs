@@ -58,7 +58,8 @@ fn tile<S: Simd, const H: usize>(simd: S, columns: &[[f64; TILE]], rows: &mut [R
         let x = &row.lanes::<S::f64s>()[v..v + 2];
         for a in 0..H {
             let entry = simd.splat_f64s(column[a]);
-            sums[a] = [simd.mul_add_e_f64s(entry, x[0], sums[a][0]), simd.mul_add_e_f64s(entry, x[1], sums[a][1])];
+            sums[a] =
+                [simd.mul_add_e_f64s(entry, x[0], sums[a][0]), simd.mul_add_e_f64s(entry, x[1], sums[a][1])];
         }
     }
     let tip = &columns[start..][..H];
@@ -66,7 +67,8 @@ fn tile<S: Simd, const H: usize>(simd: S, columns: &[[f64; TILE]], rows: &mut [R
         let x = &mut own[b].lanes_mut::<S::f64s>()[v..v + 2];
         for a in b..H {
             let entry = simd.splat_f64s(tip[b][a]);
-            sums[a] = [simd.mul_add_e_f64s(entry, x[0], sums[a][0]), simd.mul_add_e_f64s(entry, x[1], sums[a][1])];
+            sums[a] =
+                [simd.mul_add_e_f64s(entry, x[0], sums[a][0]), simd.mul_add_e_f64s(entry, x[1], sums[a][1])];
         }
         x.copy_from_slice(&sums[b]);
     }

@@ -45,10 +45,17 @@ impl Model {
     /// That is ‖I − B^−½ A B^−½‖ for products, and ‖A − B‖ / ‖B‖ for sums.
     pub fn relative_error(&self, truth: &Self, norm: Norm) -> Result<f64> {
         self.expect_shape(truth)?;
-        ensure!(self.kind == truth.kind, Input, "a {} model cannot be compared with a {} model", self.kind, truth.kind);
+        ensure!(
+            self.kind == truth.kind,
+            Input,
+            "a {} model cannot be compared with a {} model",
+            self.kind,
+            truth.kind
+        );
         if self.kind == Kind::Sum {
             let errors = izip!(&self.factors, &truth.factors).map(|(a, b)| Ok(Eigen::of(&(a - b))?.values));
-            return Ok(self.sum_norm(&errors.collect::<Result<Vec<_>>>()?, norm) / self.sum_norm(&truth.eigenvalues()?, norm));
+            return Ok(self.sum_norm(&errors.collect::<Result<Vec<_>>>()?, norm)
+                / self.sum_norm(&truth.eigenvalues()?, norm));
         }
         let logs = self.log_ratios(truth)?;
         if norm == Norm::Operator {
@@ -72,14 +79,18 @@ impl Model {
         // tr(Ω_other Σ_self) / p
         let trace = match (self.kind, other.kind) {
             (_, Kind::Sum) => {
-                let term = |k: usize| Ok(linalg::inner(&self.mode_covariance(k)?, &other.factors[k]) / shape.sizes()[k] as f64);
+                let term = |k: usize| {
+                    Ok(linalg::inner(&self.mode_covariance(k)?, &other.factors[k]) / shape.sizes()[k] as f64)
+                };
                 (0..shape.order()).map(term).sum::<Result<f64>>()?
             }
             (Kind::Product, Kind::Product) => {
                 other.relative_roots(self)?.iter().map(|b| b.squared_norm_l2() / b.nrows() as f64).product()
             }
             (Kind::Sum, Kind::Product) => {
-                let rotated = |(eigen, factor): (&Eigen, _)| linalg::diagonal(&linalg::congruence(eigen.vectors.transpose(), factor));
+                let rotated = |(eigen, factor): (&Eigen, _)| {
+                    linalg::diagonal(&linalg::congruence(eigen.vectors.transpose(), factor))
+                };
                 let weights = self.eigen()?.iter().zip(&other.factors).map(rotated).collect_vec();
                 let mut variances = grid::outer(&self.eigenvalues()?, 0.0, |a, b| a + b);
                 variances.iter_mut().for_each(|value| *value = value.recip());
@@ -114,7 +125,8 @@ impl Model {
         let logs = |root: &Matrix| {
             let scale = root.norm_max();
             let values = (faer::Scale(scale.recip()) * root).singular_values();
-            let values = values.map_err(|_| Error::Input("the models are too far apart to compare".into()))?;
+            let values =
+                values.map_err(|_| Error::Input("the models are too far apart to compare".into()))?;
             Ok(values.iter().map(|value| 2.0 * (value * scale).ln()).collect())
         };
         self.relative_roots(other)?.iter().map(logs).collect()
@@ -125,7 +137,8 @@ impl Model {
         if norm == Norm::Operator {
             return greatest(extremes(values).map(f64::abs));
         }
-        let (centre, spread): (f64, f64) = values.iter().fold((0.0, 0.0), |(a, b), v| (a + mean(v), b + variance(v)));
+        let (centre, spread): (f64, f64) =
+            values.iter().fold((0.0, 0.0), |(a, b), v| (a + mean(v), b + variance(v)));
         (self.shape().cells() as f64 * (centre * centre + spread)).sqrt()
     }
 }

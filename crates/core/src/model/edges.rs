@@ -23,12 +23,16 @@ impl Model {
     /// product model and the sum of the other factors' mean diagonals in a sum model.
     pub fn edges(&self, mode: Option<usize>, limit: usize) -> Vec<Edge> {
         let mut edges = Vec::new();
-        for (k, factor) in self.factors.iter().enumerate().filter(|&(k, _)| mode.is_none_or(|mode| mode == k)) {
+        for (k, factor) in self.factors.iter().enumerate().filter(|&(k, _)| mode.is_none_or(|mode| mode == k))
+        {
             let others = self.factors.iter().enumerate().filter(|&(l, _)| l != k && self.kind == Kind::Sum);
             let c: f64 = others.map(|(_, other)| linalg::mean_diagonal(other)).sum();
             let scales: Vec<f64> = linalg::diagonal(factor).iter().map(|entry| (entry + c).sqrt()).collect();
-            edges.extend(linalg::edges(factor).map(|(i, j)| {
-                Edge { mode: k, i, j, partial_correlation: -factor[(j, i)] / scales[i] / scales[j] }
+            edges.extend(linalg::edges(factor).map(|(i, j)| Edge {
+                mode: k,
+                i,
+                j,
+                partial_correlation: -factor[(j, i)] / scales[i] / scales[j],
             }));
         }
         let order = |a: &Edge, b: &Edge| {

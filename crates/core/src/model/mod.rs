@@ -64,7 +64,11 @@ impl Model {
         let fits = factors.iter().map(Matrix::shape).eq(shape.sizes().iter().map(|&d| (d, d)));
         ensure!(fits, Input, "precision does not fit shape {shape}");
         let values = mean.len();
-        ensure!(values == 1 || values == shape.cells(), Input, "mean has {values} values, but the shape is {shape}");
+        ensure!(
+            values == 1 || values == shape.cells(),
+            Input,
+            "mean has {values} values, but the shape is {shape}"
+        );
         ensure!(kernel::all_finite(&mean), Input, "the mean has a NaN or an infinity");
         for (mode, factor) in factors.iter().enumerate() {
             let sound = factor.is_all_finite() && linalg::is_symmetric(factor);
@@ -72,7 +76,16 @@ impl Model {
                 return Err(not_positive_definite(&axes, mode));
             }
         }
-        Ok(Self { kind, axes, mean, centring: None, factors, whitener: OnceLock::new(), eigen: OnceLock::new(), peak: OnceLock::new() })
+        Ok(Self {
+            kind,
+            axes,
+            mean,
+            centring: None,
+            factors,
+            whitener: OnceLock::new(),
+            eigen: OnceLock::new(),
+            peak: OnceLock::new(),
+        })
     }
 
     /// A zero-mean model from symmetric positive definite factors, normalised as [`Kind`] says.
@@ -91,7 +104,10 @@ impl Model {
             Kind::Sum => {
                 let least = given.eigen()?.iter().map(Eigen::least).collect_vec();
                 let common = linalg::mean(&least);
-                factors.iter_mut().zip(least).for_each(|(factor, own)| linalg::shift_diagonal(factor, common - own));
+                factors
+                    .iter_mut()
+                    .zip(least)
+                    .for_each(|(factor, own)| linalg::shift_diagonal(factor, common - own));
             }
         }
         Self::new(kind, axes, vec![0.0], factors)
@@ -100,7 +116,11 @@ impl Model {
     /// A product model rescaled so that its cells have this mean variance, and normalised.
     pub(crate) fn with_variance(self, variance: f64) -> Result<Self> {
         let mut factors = self.factors.clone();
-        balance(&mut factors, self.roots()?.roots(), linalg::mean_diagonal(&self.mode_covariance(0)?) / variance);
+        balance(
+            &mut factors,
+            self.roots()?.roots(),
+            linalg::mean_diagonal(&self.mode_covariance(0)?) / variance,
+        );
         Self::new(self.kind, self.axes, self.mean, factors)
     }
 
@@ -141,14 +161,24 @@ impl Model {
 
     /// The whitener of a product model.
     pub fn whitener(&self) -> Result<Arc<Whitener>> {
-        ensure!(self.kind == Kind::Product, Input, "this needs a product model, such as flip_flop gives, not a sum model");
+        ensure!(
+            self.kind == Kind::Product,
+            Input,
+            "this needs a product model, such as flip_flop gives, not a sum model"
+        );
         self.roots().cloned()
     }
 
     /// The triangular root of each factor.
     fn roots(&self) -> Result<&Arc<Whitener>> {
-        let root = |(mode, factor)| whitener::root(factor).ok_or_else(|| not_positive_definite(&self.axes, mode));
-        let make = || Ok(Arc::new(Whitener::new(self.shape(), self.factors.iter().enumerate().map(root).try_collect()?)));
+        let root =
+            |(mode, factor)| whitener::root(factor).ok_or_else(|| not_positive_definite(&self.axes, mode));
+        let make = || {
+            Ok(Arc::new(Whitener::new(
+                self.shape(),
+                self.factors.iter().enumerate().map(root).try_collect()?,
+            )))
+        };
         self.whitener.get_or_init(make).as_ref().map_err(Error::clone)
     }
 

@@ -15,7 +15,11 @@ use crate::{Result, Samples, ensure, grid};
 
 impl Model {
     /// Calls `each` with successive blocks of whole samples, less the mean.
-    fn centred_blocks(&self, samples: &Samples, mut each: impl FnMut(&mut [f64]) -> Result<()>) -> Result<()> {
+    fn centred_blocks(
+        &self,
+        samples: &Samples,
+        mut each: impl FnMut(&mut [f64]) -> Result<()>,
+    ) -> Result<()> {
         let (ours, theirs) = (self.shape(), samples.shape());
         ensure!(ours == theirs, Input, "the samples have shape {theirs}, but the model has shape {ours}");
         let rows = kernel::block_samples(ours);
@@ -66,7 +70,9 @@ impl Model {
         let mut white = Vec::with_capacity(samples.len() * self.shape().cells());
         self.centred_blocks(samples, |block| {
             white.extend(match self.kind {
-                Kind::Product => grid::multiply_modes(self.shape(), block.to_vec(), self.roots()?.symmetric_roots()?),
+                Kind::Product => {
+                    grid::multiply_modes(self.shape(), block.to_vec(), self.roots()?.symmetric_roots()?)
+                }
                 Kind::Sum => self.sum_function(block.to_vec(), f64::sqrt)?,
             });
             Ok(())
@@ -79,7 +85,8 @@ impl Model {
         let shape = self.shape();
         let mut samples = Vec::with_capacity(seeds.len() * shape.cells());
         for seeds in seeds.chunks(kernel::block_samples(shape)) {
-            let draw = |&seed: &u64| ChaCha8Rng::seed_from_u64(seed).sample_iter(StandardNormal).take(shape.cells());
+            let draw =
+                |&seed: &u64| ChaCha8Rng::seed_from_u64(seed).sample_iter(StandardNormal).take(shape.cells());
             let mut block: Vec<f64> = seeds.iter().flat_map(draw).collect();
             match self.kind {
                 Kind::Product => self.roots()?.inverse().run(&mut block, &mut Sums::default()),
@@ -102,5 +109,4 @@ impl Model {
         }
         Ok(grid::multiply_modes(self.shape(), values, &bases))
     }
-
 }

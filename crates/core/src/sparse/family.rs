@@ -50,7 +50,8 @@ impl Solved {
 impl Family {
     pub fn of_sum(grams: &Grams) -> Result<Self> {
         let (shape, n, variance) = (grams.shape().clone(), grams.n, grams.variance());
-        let parts = vec![(Problem::new(&grams.axes, 0, &grams.grams, variance)?, n as f64 * shape.cells() as f64)];
+        let parts =
+            vec![(Problem::new(&grams.axes, 0, &grams.grams, variance)?, n as f64 * shape.cells() as f64)];
         Ok(Self { units: unit_penalties(&shape, n), shape, n, parts, variance })
     }
 
@@ -58,9 +59,15 @@ impl Family {
     pub fn of_correlations(axes: &Axes, n: u64, grams: &[Matrix], independence: &[f64]) -> Result<Self> {
         let shape = axes.shape().clone();
         let values = n as f64 * shape.cells() as f64;
-        let part = |mode: usize| Ok((Problem::of_correlations(axes, mode, &grams[mode])?.0, values * independence[mode]));
+        let part = |mode: usize| {
+            Ok((Problem::of_correlations(axes, mode, &grams[mode])?.0, values * independence[mode]))
+        };
         let parts = (0..grams.len()).map(part).collect::<Result<_>>()?;
-        let units = unit_penalties(&shape, n).iter().zip(independence).map(|(unit, share)| unit / share.sqrt()).collect();
+        let units = unit_penalties(&shape, n)
+            .iter()
+            .zip(independence)
+            .map(|(unit, share)| unit / share.sqrt())
+            .collect();
         Ok(Self { shape, n, parts, variance: 1.0, units })
     }
 
@@ -71,7 +78,14 @@ impl Family {
     }
 
     /// Solves for these penalties, from an earlier solution if there is one.
-    pub(super) fn solve(&self, rho: &[f64], from: Option<&Solved>, tol: f64, limit: Option<usize>, job: &Job) -> Result<Solved> {
+    pub(super) fn solve(
+        &self,
+        rho: &[f64],
+        from: Option<&Solved>,
+        tol: f64,
+        limit: Option<usize>,
+        job: &Job,
+    ) -> Result<Solved> {
         let mut solved = Solved { points: Vec::new(), iterations: 0 };
         for (part, (problem, _)) in self.parts.iter().enumerate() {
             let start = from.map(|from| from.points[part].factors.clone());
@@ -83,14 +97,21 @@ impl Family {
     }
 
     /// The unpenalised fit on the edges of `solved`, and its −2 log-likelihood up to a constant.
-    pub(super) fn refit(&self, solved: &Solved, earlier: Option<&Solved>, tol: f64, job: &Job) -> Result<(Solved, f64)> {
+    pub(super) fn refit(
+        &self,
+        solved: &Solved,
+        earlier: Option<&Solved>,
+        tol: f64,
+        job: &Job,
+    ) -> Result<(Solved, f64)> {
         /// On real data a refit may have no minimum. Stopping early only understates the likelihood.
         const ITERATIONS: usize = 40;
         let (mut refitted, mut deviance) = (Solved { points: Vec::new(), iterations: 0 }, 0.0);
         for (part, ((problem, values), point)) in self.parts.iter().zip(&solved.points).enumerate() {
             // The last refit is the nearer start once few edges are new, as it has no shrinkage to undo.
             let on_support = |(earlier, factor): (&Matrix, &Matrix)| {
-                faer::zip!(earlier, factor).map(|faer::unzip!(&earlier, &x)| if x == 0.0 { 0.0 } else { earlier })
+                faer::zip!(earlier, factor)
+                    .map(|faer::unzip!(&earlier, &x)| if x == 0.0 { 0.0 } else { earlier })
             };
             let problem = problem.on_support(&point.factors);
             let start = match earlier.map(|earlier| &earlier.points[part]) {

@@ -5,9 +5,9 @@ mod penalty;
 
 use itertools::Itertools;
 
+use self::family::Solved;
 pub(crate) use self::family::{Family, unit_penalties};
 pub(crate) use self::penalty::{Choice, near, reachable};
-use self::family::Solved;
 use crate::linalg::{self, Matrix};
 use crate::{Fit, Grams, Job, Kind, Method, Model, Options, Result, Shape};
 
@@ -81,7 +81,8 @@ fn estimate(
     solve: impl FnOnce() -> Result<(Choice, Model, Solved)>,
 ) -> Result<Fit> {
     let fit = begin(method, grams, options)?;
-    let _lease = job.require(sparse_solver_bytes(grams.shape()), || format!("{method} on shape {}", grams.shape()))?;
+    let _lease =
+        job.require(sparse_solver_bytes(grams.shape()), || format!("{method} on shape {}", grams.shape()))?;
     conclude(fit, solve().map(|(choice, model, solved)| (choice, model, solved.summary())), options)
 }
 

@@ -66,26 +66,42 @@ impl Family {
     ///
     /// The penalised fit's own likelihood would favour the empty graph, as shrinkage costs it more than false
     /// edges do. Points are solved to `tol` if there is a `visitor`, and otherwise just enough to score them.
-    pub(super) fn walk(&self, tol: f64, mut visitor: Option<Visitor<'_>>, job: &Job) -> Result<(Choice, Solved)> {
+    pub(super) fn walk(
+        &self,
+        tol: f64,
+        mut visitor: Option<Visitor<'_>>,
+        job: &Job,
+    ) -> Result<(Choice, Solved)> {
         // The BIC charges each edge the logarithm of the number of fibres that inform it.
-        let edge_costs = (0..self.shape.order()).map(|mode| (self.n as f64 * self.shape.fibres(mode) as f64).ln().max(2.0)).collect_vec();
+        let edge_costs = (0..self.shape.order())
+            .map(|mode| (self.n as f64 * self.shape.fibres(mode) as f64).ln().max(2.0))
+            .collect_vec();
         let edge_cost = linalg::mean(&edge_costs);
         let most_edges = MOST_EDGES_PER_INDEX * self.shape.sizes().iter().sum::<usize>();
-        let empty = self.strengths().zip(&self.units).map(|(strengths, unit)| linalg::greatest(strengths) / unit);
+        let empty =
+            self.strengths().zip(&self.units).map(|(strengths, unit)| linalg::greatest(strengths) / unit);
         let mut multiple = (1.000_001 * linalg::greatest(empty)).max(LEAST_MULTIPLE);
         let mut path = Vec::<PathPoint>::new();
-        let (mut last, mut refitted, mut best, mut baseline) = (None::<Solved>, None, None::<(usize, Solved)>, None);
+        let (mut last, mut refitted, mut best, mut baseline) =
+            (None::<Solved>, None, None::<(usize, Solved)>, None);
         let cut_short = loop {
             let rho = self.units.iter().map(|unit| multiple * unit).collect_vec();
             let rough = (0.1 * linalg::least(&self.units)).max(tol);
-            let solved = match self.solve(&rho, last.as_ref(), if visitor.is_some() { tol } else { rough }, None, job) {
-                Err(Error::NoEstimate(_)) if best.is_some() => break Some("the solver could not fit a denser one"),
-                outcome => outcome?,
-            };
+            let solved =
+                match self.solve(&rho, last.as_ref(), if visitor.is_some() { tol } else { rough }, None, job)
+                {
+                    Err(Error::NoEstimate(_)) if best.is_some() => {
+                        break Some("the solver could not fit a denser one");
+                    }
+                    outcome => outcome?,
+                };
             let (refit, deviance) = self.refit(&solved, refitted.as_ref(), rough, &job.quiet())?;
             let (edges, total) = (solved.edges(), solved.edges().iter().sum::<usize>());
-            let score = deviance - *baseline.get_or_insert(deviance) + izip!(&edges, &edge_costs).map(|(&edges, cost)| edges as f64 * cost).sum::<f64>();
-            let gain = path.last().map(|last| (last.score - score) / edge_cost / total.abs_diff(last.edges.iter().sum()).max(1) as f64);
+            let score = deviance - *baseline.get_or_insert(deviance)
+                + izip!(&edges, &edge_costs).map(|(&edges, cost)| edges as f64 * cost).sum::<f64>();
+            let gain = path.last().map(|last| {
+                (last.score - score) / edge_cost / total.abs_diff(last.edges.iter().sum()).max(1) as f64
+            });
             path.push(PathPoint { rho: self.in_users_units(&rho), edges, score });
             visitor.iter_mut().try_for_each(|visit| visit(&path[path.len() - 1], &solved))?;
 
@@ -94,7 +110,8 @@ impl Family {
                 Some((leader, kept)) if path[leader].score + 1.0 < score => best.insert((leader, kept)),
                 _ => best.insert((path.len() - 1, solved.clone())),
             };
-            let (behind, leader_edges) = (path.len() - 1 - *leader, path[*leader].edges.iter().sum::<usize>());
+            let (behind, leader_edges) =
+                (path.len() - 1 - *leader, path[*leader].edges.iter().sum::<usize>());
             if behind >= 3 || behind >= 1 && multiple < 1.5 && total > leader_edges + leader_edges / 4 + 5 {
                 break None;
             }
@@ -102,14 +119,17 @@ impl Family {
                 break Some("a denser one would be hard to read");
             }
             if multiple <= LEAST_MULTIPLE {
-                break gain.is_some_and(|gain| gain > 0.1).then_some("smaller penalties are within the sampling error");
+                break gain
+                    .is_some_and(|gain| gain > 0.1)
+                    .then_some("smaller penalties are within the sampling error");
             }
             // Far above the sampling error, new edges pay for themselves many times over and steps can be long.
             let long = multiple > 3.0 && gain.is_none_or(|gain| gain > 5.0 || gain.abs() < 1e-3);
             multiple = (multiple * if long { 0.55 } else { 0.78 }).max(LEAST_MULTIPLE);
             (last, refitted) = (Some(solved), Some(refit));
         };
-        let (leader, solved) = best.ok_or_else(|| Error::NoEstimate("the path of penalties is empty".into()))?;
+        let (leader, solved) =
+            best.ok_or_else(|| Error::NoEstimate("the path of penalties is empty".into()))?;
         let note = cut_short.filter(|_| leader + 1 == path.len()).map(|reason| {
             format!("the score favoured ever denser graphs, and the path ended here because {reason}; set edges or rho for another graph")
         });
@@ -118,7 +138,11 @@ impl Family {
 
     /// Finds penalties that give about the wanted number of edges in each mode.
     fn seek(&self, wanted: &[usize], tol: f64, job: &Job) -> Result<(Choice, Solved)> {
-        let mut searches = self.strengths().zip(wanted).map(|(strengths, &wanted)| Bracket::new(strengths, wanted)).collect_vec();
+        let mut searches = self
+            .strengths()
+            .zip(wanted)
+            .map(|(strengths, &wanted)| Bracket::new(strengths, wanted))
+            .collect_vec();
         let (mut last, mut best) = (None, None::<(f64, Vec<f64>, Solved)>);
         for _ in 0..40 {
             let rho = searches.iter().map(|search| search.rho).collect_vec();
@@ -127,7 +151,10 @@ impl Family {
                 outcome => outcome?,
             };
             let edges = solved.edges();
-            let miss = linalg::greatest(izip!(&edges, wanted).map(|(&edges, &wanted)| edges.abs_diff(wanted) as f64 / wanted.max(1) as f64));
+            let miss = linalg::greatest(
+                izip!(&edges, wanted)
+                    .map(|(&edges, &wanted)| edges.abs_diff(wanted) as f64 / wanted.max(1) as f64),
+            );
             if best.as_ref().is_none_or(|best| miss < best.0) {
                 best = Some((miss, rho, solved.clone()));
             }
@@ -140,7 +167,8 @@ impl Family {
         let (_, rho, solved) = best.ok_or_else(|| Error::NoEstimate("no penalty was tried".into()))?;
         let edges = solved.edges();
         let missed = !izip!(&edges, wanted).all(|(&edges, &wanted)| near(edges, wanted));
-        let note = missed.then(|| format!("no penalty was found for {wanted:?} edges; the nearest gives {edges:?}"));
+        let note =
+            missed.then(|| format!("no penalty was found for {wanted:?} edges; the nearest gives {edges:?}"));
         Ok((Choice { rho: self.in_users_units(&rho), path: Vec::new(), note }, solved))
     }
 }
@@ -160,7 +188,9 @@ impl Bracket {
         strengths.sort_unstable_by(|a, b| b.total_cmp(a));
         // No edges at all should stay so when the Gram moves a little, as Tlasso's does.
         let margin = if wanted == 0 { 1.1 } else { 1.000_001 };
-        let rho = strengths.get(wanted).map_or_else(|| strengths.last().map_or(1.0, |least| least / 2.0), |rho| margin * rho);
+        let rho = strengths
+            .get(wanted)
+            .map_or_else(|| strengths.last().map_or(1.0, |least| least / 2.0), |rho| margin * rho);
         Self { wanted, rho, dense: None, sparse: None }
     }
 
@@ -170,7 +200,11 @@ impl Bracket {
         }
         let log = |edges: usize| (edges as f64 + 0.5).ln();
         let (here, goal) = ((self.rho.ln(), log(edges)), log(self.wanted));
-        let (same, other) = if edges > self.wanted { (&mut self.dense, &mut self.sparse) } else { (&mut self.sparse, &mut self.dense) };
+        let (same, other) = if edges > self.wanted {
+            (&mut self.dense, &mut self.sparse)
+        } else {
+            (&mut self.sparse, &mut self.dense)
+        };
         let before = same.replace(here);
         // The other modes move this one, so a bracket that has closed on nothing is out of date.
         other.take_if(|(at, _)| (*at - here.0).abs() < 1e-5);

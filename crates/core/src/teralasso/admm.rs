@@ -46,9 +46,12 @@ impl<'a> Admm<'a> {
             _lease: lease,
         };
         let multiplier = |(x, g, rho): (&Matrix, &Matrix, &Matrix)| {
-            faer::zip!(x, g, rho).map(|faer::unzip!(&x, &g, &rho)| if x == 0.0 { (-g).clamp(-rho, rho) } else { rho.copysign(x) })
+            faer::zip!(x, g, rho).map(
+                |faer::unzip!(&x, &g, &rho)| if x == 0.0 { (-g).clamp(-rho, rho) } else { rho.copysign(x) },
+            )
         };
-        let multipliers = izip!(&from.factors, &from.gradient, problem.penalties.iter()).map(multiplier).collect_vec();
+        let multipliers =
+            izip!(&from.factors, &from.gradient, problem.penalties.iter()).map(multiplier).collect_vec();
         admm.restart(&from.factors, &multipliers, admm.balanced_sigma(&multipliers));
         admm
     }
@@ -62,7 +65,8 @@ impl<'a> Admm<'a> {
     }
 
     pub fn step(&mut self) -> Result<()> {
-        let pull = |mode: usize| self.unpack(mode, |sparse, multiplier| self.sigma[mode] * sparse - multiplier);
+        let pull =
+            |mode: usize| self.unpack(mode, |sparse, multiplier| self.sigma[mode] * sparse - multiplier);
         let smooth = Prox::new(self.problem, &self.sigma, pull, self.eigenvalues.clone())?;
         self.eigenvalues = smooth.eigenvalues();
         self.steps += 1;
@@ -91,7 +95,8 @@ impl<'a> Admm<'a> {
     }
 
     fn balanced_sigma(&self, multipliers: &[Matrix]) -> Vec<f64> {
-        let common = self.eigenvalues.iter().map(|values| linalg::least(values)).sum::<f64>() / self.sigma.len() as f64;
+        let common = self.eigenvalues.iter().map(|values| linalg::least(values)).sum::<f64>()
+            / self.sigma.len() as f64;
         let balance = |(values, multiplier): (&Vec<f64>, &Matrix)| {
             let shifted = values.iter().map(|value| value - linalg::least(values) + common).collect_vec();
             let size = dot(&shifted, &shifted).sqrt();
@@ -102,7 +107,9 @@ impl<'a> Admm<'a> {
     }
 
     fn restart(&mut self, sparse: &[Matrix], multipliers: &[Matrix], sigma: Vec<f64>) {
-        let z = izip!(sparse, multipliers, &sigma).map(|(x, y, sigma)| x + faer::Scale(sigma.recip()) * y).collect_vec();
+        let z = izip!(sparse, multipliers, &sigma)
+            .map(|(x, y, sigma)| x + faer::Scale(sigma.recip()) * y)
+            .collect_vec();
         self.sigma = sigma;
         self.z = self.pack(&z);
         self.anderson.restart();
@@ -130,19 +137,25 @@ impl<'a> Admm<'a> {
     fn thresholds(&self) -> impl Iterator<Item = f64> {
         self.problem.penalties.iter().enumerate().flat_map(move |(mode, penalties)| {
             let scale = self.weights(mode).1 / self.sigma[mode];
-            (0..penalties.ncols()).flat_map(move |j| penalties.col_as_slice(j)[j..].iter().map(move |rho| scale * rho))
+            (0..penalties.ncols())
+                .flat_map(move |j| penalties.col_as_slice(j)[j..].iter().map(move |rho| scale * rho))
         })
     }
 
     /// The symmetric matrix of `combine(Z, Y)`.
     fn unpack(&self, mode: usize, combine: impl Fn(f64, f64) -> f64) -> Matrix {
         let lengths = self.problem.sizes.iter().map(|d| d * (d + 1) / 2).collect_vec();
-        let (mut packed, d, sigma) = (split(&self.z, &lengths)[mode], self.problem.sizes[mode], self.sigma[mode]);
+        let (mut packed, d, sigma) =
+            (split(&self.z, &lengths)[mode], self.problem.sizes[mode], self.sigma[mode]);
         let ((diagonal, other), mut matrix) = (self.weights(mode), Mat::zeros(d, d));
         let (unweight, softness) = (other.recip(), sigma.recip());
         for j in 0..d {
             let column = packed.split_off(..d - j).unwrap_or_default();
-            for (out, z, rho) in izip!(&mut matrix.col_as_slice_mut(j)[j..], column, &self.problem.penalties[mode].col_as_slice(j)[j..]) {
+            for (out, z, rho) in izip!(
+                &mut matrix.col_as_slice_mut(j)[j..],
+                column,
+                &self.problem.penalties[mode].col_as_slice(j)[j..]
+            ) {
                 let sparse = soft_threshold(z * unweight, rho * softness);
                 *out = combine(sparse, sigma * (z * unweight - sparse));
             }

@@ -8,10 +8,10 @@ use faer::Mat;
 use itertools::{Itertools, izip};
 
 use super::smooth::split;
-use crate::{Job, Lease};
 use crate::kernel::{axpy, dot, vectorised};
 use crate::linalg::{self, Eigen, Matrix, per_mode};
 use crate::spectrum::Spectrum;
+use crate::{Job, Lease};
 
 /// The largest support whose Hessian is factorised, which takes 512 MB.
 pub(super) const MOST_DENSE: usize = 8000;
@@ -29,7 +29,8 @@ impl Support {
     /// The diagonal, and the other entries that are `free`.
     pub fn new(sizes: &[usize], free: impl Fn(usize, usize, usize) -> bool) -> Self {
         let lower = |d: usize| (0..d).flat_map(move |j| (j..d).map(move |i| (i, j)));
-        let of_mode = |(mode, &d): (usize, &usize)| lower(d).filter(|&(i, j)| i == j || free(mode, i, j)).collect();
+        let of_mode =
+            |(mode, &d): (usize, &usize)| lower(d).filter(|&(i, j)| i == j || free(mode, i, j)).collect();
         Self { sizes: sizes.to_vec(), entries: sizes.iter().enumerate().map(of_mode).collect() }
     }
 
@@ -45,7 +46,10 @@ impl Support {
 
     /// (mode, i, j) of each coordinate.
     pub fn iter(&self) -> impl Iterator<Item = (usize, usize, usize)> {
-        self.entries.iter().enumerate().flat_map(|(mode, entries)| entries.iter().map(move |&(i, j)| (mode, i, j)))
+        self.entries
+            .iter()
+            .enumerate()
+            .flat_map(|(mode, entries)| entries.iter().map(move |&(i, j)| (mode, i, j)))
     }
 
     /// The weight of an entry in the inner product Σ_k ⟨A_k, B_k⟩ / d_k.
@@ -89,10 +93,12 @@ impl<'a> Hessian<'a> {
 
     /// The change of the gradient S_k − W_k along dense steps, exactly, plus σ_k times the steps.
     pub fn apply(&self, steps: &[Matrix], sigma: &[f64]) -> Vec<Matrix> {
-        let rotated = per_mode(&self.sizes, |k| linalg::congruence(self.eigen[k].vectors.transpose(), &steps[k]));
+        let rotated =
+            per_mode(&self.sizes, |k| linalg::congruence(self.eigen[k].vectors.transpose(), &steps[k]));
         let coupling = self.spectrum.coupling(&rotated.iter().map(linalg::diagonal).collect_vec());
         per_mode(&self.sizes, |k| {
-            let mut image = faer::zip!(&rotated[k], &self.multipliers[k]).map(|faer::unzip!(x, m)| x * (m + sigma[k]));
+            let mut image =
+                faer::zip!(&rotated[k], &self.multipliers[k]).map(|faer::unzip!(x, m)| x * (m + sigma[k]));
             coupling[k].iter().enumerate().for_each(|(a, value)| image[(a, a)] += value);
             linalg::congruence(self.eigen[k].vectors.as_ref(), &image)
         })
@@ -115,7 +121,13 @@ impl<'a> Hessian<'a> {
     }
 
     /// Solves (H + σ) u = `side` on a support by Cholesky, refining with the exact Hessian until the error is `small`.
-    pub fn solve(&self, support: &Support, sigma: &[f64], side: Vec<f64>, small: impl Fn(&[f64]) -> bool) -> Option<Vec<f64>> {
+    pub fn solve(
+        &self,
+        support: &Support,
+        sigma: &[f64],
+        side: Vec<f64>,
+        small: impl Fn(&[f64]) -> bool,
+    ) -> Option<Vec<f64>> {
         let factorise = |ridge: f64| {
             let mut matrix = self.assemble(support, sigma);
             (0..matrix.nrows()).for_each(|e| matrix[(e, e)] *= 1.0 + ridge);
@@ -134,7 +146,8 @@ impl<'a> Hessian<'a> {
     /// The lower triangle of the Hessian on a support, plus σ_k times the identity, as a dense matrix.
     fn assemble(&self, support: &Support, sigma: &[f64]) -> Matrix {
         let (counts, terms) = (support.counts(), self.terms(1e-13));
-        let starts = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect_vec();
+        let starts =
+            counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect_vec();
         let total = counts.iter().sum();
         let mut matrix = Mat::zeros(total, total);
         let mut features = Vec::new();
@@ -155,7 +168,8 @@ impl<'a> Hessian<'a> {
             features.push(linalg::product(rises.as_ref(), self.spectrum.decay(k).as_ref()));
             for l in 0..k {
                 let weights = self.spectrum.square_weights_without(&[k, l]);
-                let weighted = Mat::from_fn(weights.len(), counts[l], |r, e| weights[r] * features[l][(e, r)]);
+                let weighted =
+                    Mat::from_fn(weights.len(), counts[l], |r, e| weights[r] * features[l][(e, r)]);
                 let block = linalg::product(features[k].as_ref(), weighted.as_ref());
                 matrix.submatrix_mut(start, starts[l], count, counts[l]).copy_from(block);
             }
@@ -171,10 +185,12 @@ const GROUP: usize = 8;
 fn add_sandwiches(sandwiches: &[Matrix], entries: &[(usize, usize)], block: faer::MatMut<'_, f64>) {
     use rayon::prelude::*;
     let d = sandwiches[0].nrows();
-    let interleave = |at: usize| std::array::from_fn(|r| sandwiches.get(r).map_or(0.0, |v| v[(at % d, at / d)]));
+    let interleave =
+        |at: usize| std::array::from_fn(|r| sandwiches.get(r).map_or(0.0, |v| v[(at % d, at / d)]));
     let table: Vec<[f64; GROUP]> = (0..d * d).map(interleave).collect();
     block.par_col_iter_mut().zip(entries).enumerate().with_min_len(64).for_each(|(f, (column, &(k, l)))| {
-        let (at_k, at_l, weight) = (&table[k * d..][..d], &table[l * d..][..d], multiplicity(k, l) / (2 * d) as f64);
+        let (at_k, at_l, weight) =
+            (&table[k * d..][..d], &table[l * d..][..d], multiplicity(k, l) / (2 * d) as f64);
         vectorised!(for (out, &(i, j)) in column.iter_mut().zip(entries).skip(f) {
             let term = |r: usize| at_k[i][r] * at_l[j][r] + at_l[i][r] * at_k[j][r];
             let half = [0, 1, 2, 3].map(|r| term(r) + term(r + 4));
@@ -210,10 +226,14 @@ impl Restricted<'_> {
             let (mode, mut image) = (&self.modes[k], vec![0.0; entries[k].len()]);
             mode.sandwiches.iter().for_each(|v| add_sandwich(v, &entries[k], steps[k], &mut image));
             if !exact {
-                let diagonal = izip!(&coupling[k], &mode.remainder, &rises[k]).map(|(c, left, rise)| c + left * rise);
+                let diagonal =
+                    izip!(&coupling[k], &mode.remainder, &rises[k]).map(|(c, left, rise)| c + left * rise);
                 mode.add_diagonal(&diagonal.collect_vec(), &entries[k], &mut image);
             }
-            image.iter_mut().zip(&entries[k]).for_each(|(value, &(i, j))| *value *= self.support.weight(k, i, j));
+            image
+                .iter_mut()
+                .zip(&entries[k])
+                .for_each(|(value, &(i, j))| *value *= self.support.weight(k, i, j));
             image
         };
         per_mode(sizes, of_mode).concat()
@@ -237,7 +257,8 @@ impl Mode {
             axpy(multiplicity(i, j) * value, self.rows.col_as_slice(i), &mut sum);
             // Going backwards, the diagonal entry ends a column.
             if i == j {
-                izip!(&mut rises, &mut sum, self.rows.col_as_slice(j)).for_each(|(rise, sum, u)| *rise += u * std::mem::take(sum));
+                izip!(&mut rises, &mut sum, self.rows.col_as_slice(j))
+                    .for_each(|(rise, sum, u)| *rise += u * std::mem::take(sum));
             }
         }
         rises
@@ -248,7 +269,8 @@ impl Mode {
         let mut weighted = vec![0.0; values.len()];
         for (out, &(i, j)) in image.iter_mut().zip(entries) {
             if i == j {
-                izip!(&mut weighted, values, self.rows.col_as_slice(j)).for_each(|(out, value, u)| *out = value * u);
+                izip!(&mut weighted, values, self.rows.col_as_slice(j))
+                    .for_each(|(out, value, u)| *out = value * u);
             }
             *out += dot(self.rows.col_as_slice(i), &weighted);
         }
@@ -264,7 +286,10 @@ fn add_sandwich(v: &Matrix, entries: &[(usize, usize)], step: &[f64], image: &mu
     let (mut column, mut done) = (vec![0.0; d], 0);
     for first in (0..d).step_by(LANES) {
         let width = LANES.min(d - first);
-        across.iter_mut().enumerate().for_each(|(a, row)| row[..width].copy_from_slice(&v.col_as_slice(a)[first..][..width]));
+        across
+            .iter_mut()
+            .enumerate()
+            .for_each(|(a, row)| row[..width].copy_from_slice(&v.col_as_slice(a)[first..][..width]));
         product.fill([0.0; LANES]);
         vectorised!({
             let mut own = [0.0; LANES];

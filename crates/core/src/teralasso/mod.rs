@@ -19,8 +19,8 @@ mod proximal;
 mod smooth;
 
 use admm::Admm;
-use newton::Solver;
 use itertools::Itertools;
+use newton::Solver;
 pub(crate) use problem::{Point, Problem};
 
 use crate::linalg::{self, Matrix};
@@ -67,7 +67,8 @@ impl Search<'_> {
         // Near the solution the objective moves by less than its rounding, and the residual decides.
         let gain = self.best.objective - point.objective;
         let level = gain.abs() < 1e-11 * (1.0 + point.objective.abs());
-        let better = point.residual <= self.tol || if level { point.residual < self.best.residual } else { gain > 0.0 };
+        let better = point.residual <= self.tol
+            || if level { point.residual < self.best.residual } else { gain > 0.0 };
         if better {
             self.best = point;
         }
@@ -112,11 +113,18 @@ impl Problem {
     /// Minimises from `start`, or from the best diagonal factors.
     ///
     /// It fails if the residual stays above `tol`, unless the caller sets a `limit` on the iterations.
-    pub fn solve(&self, start: Option<Vec<Matrix>>, tol: f64, limit: Option<usize>, job: &Job) -> Result<Solution> {
+    pub fn solve(
+        &self,
+        start: Option<Vec<Matrix>>,
+        tol: f64,
+        limit: Option<usize>,
+        job: &Job,
+    ) -> Result<Solution> {
         self.check_bounded()?;
         let problem = &self.screened();
         let best = problem.evaluate(start.map_or_else(|| problem.start(), Ok)?)?;
-        let mut search = Search { problem, job, tol, limit: limit.unwrap_or(MOST_ITERATIONS), iterations: 0, best };
+        let mut search =
+            Search { problem, job, tol, limit: limit.unwrap_or(MOST_ITERATIONS), iterations: 0, best };
         // Entering the pool once saves waking it for every matrix product.
         if self.sizes.iter().any(|&d| d >= 32) { rayon::scope(|_| search.run()) } else { search.run() }?;
         let Search { best: point, iterations, .. } = search;

@@ -53,7 +53,9 @@ impl Direction {
     /// Also returns the cost. There is no direction if finding one would exceed the budget.
     fn new(search: &Search<'_>, solver: Solver) -> (Option<Self>, f64) {
         let Search { problem, best: point, tol, .. } = search;
-        let at = |k: usize, i: usize, j: usize| (point.factors[k][(i, j)], point.gradient[k][(i, j)], problem.penalties[k][(i, j)]);
+        let at = |k: usize, i: usize, j: usize| {
+            (point.factors[k][(i, j)], point.gradient[k][(i, j)], problem.penalties[k][(i, j)])
+        };
         let support = Support::new(&problem.sizes, |k, i, j| {
             let (x, g, rho) = at(k, i, j);
             x != 0.0 || g.abs() > rho
@@ -62,20 +64,33 @@ impl Direction {
         for (k, i, j) in support.iter() {
             let ((x, g, rho), weight) = (at(k, i, j), support.weight(k, i, j));
             side.push(-weight * least_subgradient(x, g, rho));
-            signs.push(if rho == 0.0 { 0.0 } else if x == 0.0 { -g.signum() } else { x.signum() });
+            signs.push(if rho == 0.0 {
+                0.0
+            } else if x == 0.0 {
+                -g.signum()
+            } else {
+                x.signum()
+            });
             scales.push(problem.scales[k][i] * problem.scales[k][j] / weight);
         }
 
         // A step gains what its Hessian and its solve are good for, and there is no use in overshooting `tol`.
         let gain = (0.3 * point.residual).max(0.3 * tol / point.residual).clamp(1e-4, 0.05);
         let hessian = Hessian::new(&point.eigen, &point.spectrum);
-        let error = |r: &[f64]| linalg::greatest(r.iter().zip(&scales).map(|(r, scale)| r.abs() * scale)) / point.residual;
+        let error = |r: &[f64]| {
+            linalg::greatest(r.iter().zip(&scales).map(|(r, scale)| r.abs() * scale)) / point.residual
+        };
         let (step, cost) = match solver {
             Solver::Iterative(budget) => iterate(&hessian, &support, side, error, gain, budget),
             Solver::Cholesky => {
                 // Shifts between the modes have no curvature.
                 let ridge = vec![1e-12; problem.sizes.len()];
-                (support.lease(search.job).and_then(|_lease| hessian.solve(&support, &ridge, side, |r| error(r) <= 1e-4)), 0.0)
+                (
+                    support
+                        .lease(search.job)
+                        .and_then(|_lease| hessian.solve(&support, &ridge, side, |r| error(r) <= 1e-4)),
+                    0.0,
+                )
             }
         };
         (step.map(|step| Self { support, step, signs }), cost)
@@ -92,7 +107,14 @@ impl Direction {
 }
 
 /// Runs conjugate gradients until the `error` is down to `gain`. Also returns the cost.
-fn iterate(hessian: &Hessian<'_>, support: &Support, side: Vec<f64>, error: impl Fn(&[f64]) -> f64, gain: f64, budget: f64) -> (Option<Vec<f64>>, f64) {
+fn iterate(
+    hessian: &Hessian<'_>,
+    support: &Support,
+    side: Vec<f64>,
+    error: impl Fn(&[f64]) -> f64,
+    gain: f64,
+    budget: f64,
+) -> (Option<Vec<f64>>, f64) {
     let terms = hessian.terms((3.0 * gain).min(0.03));
     let (mut setup, mut product) = (0.0, 0.0);
     for (&d, count, terms) in izip!(&support.sizes, support.counts(), &terms) {
@@ -112,7 +134,8 @@ fn iterate(hessian: &Hessian<'_>, support: &Support, side: Vec<f64>, error: impl
         left.set(error(r));
         left.get() <= gain
     };
-    let (step, products) = linalg::conjugate_gradients(side, |x| hessian.apply(x), precondition, small, limit);
+    let (step, products) =
+        linalg::conjugate_gradients(side, |x| hessian.apply(x), precondition, small, limit);
     // A step that falls short of the gain is still worth more than the eigendecomposition that tries it.
     ((left.get() <= 0.3).then_some(step), setup + product * products.unwrap_or(limit) as f64)
 }

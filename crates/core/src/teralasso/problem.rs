@@ -47,7 +47,10 @@ impl Problem {
         }
         let grams = grams.iter().map(|gram| faer::Scale(variance.recip()) * gram).collect_vec();
         let sizes = grams.iter().map(Matrix::nrows).collect_vec();
-        let scales = grams.iter().map(|gram| linalg::diagonal(gram).iter().map(|v| v.sqrt().recip()).collect()).collect();
+        let scales = grams
+            .iter()
+            .map(|gram| linalg::diagonal(gram).iter().map(|v| v.sqrt().recip()).collect())
+            .collect();
         let penalties = Arc::new(sizes.iter().map(|&d| Mat::zeros(d, d)).collect());
         Ok(Self { sizes, grams: grams.into(), penalties, scales, axes: axes.clone(), first_mode })
     }
@@ -56,7 +59,8 @@ impl Problem {
     pub fn of_correlations(axes: &Axes, mode: usize, gram: &Matrix) -> Result<(Self, Vec<f64>)> {
         check_variances(axes, mode, gram)?;
         let deviations = linalg::diagonal(gram).iter().map(|variance| variance.sqrt()).collect_vec();
-        let correlations = linalg::scaled(gram, &deviations.iter().map(|deviation| deviation.recip()).collect_vec());
+        let correlations =
+            linalg::scaled(gram, &deviations.iter().map(|deviation| deviation.recip()).collect_vec());
         Ok((Self::new(axes, mode, &[correlations], 1.0)?, deviations))
     }
 
@@ -75,7 +79,9 @@ impl Problem {
     }
 
     fn with_penalties(&self, penalty: impl Fn(usize, usize, usize) -> f64) -> Self {
-        let of_mode = |(mode, &d): (usize, &usize)| Mat::from_fn(d, d, |i, j| if i == j { 0.0 } else { penalty(mode, i, j) });
+        let of_mode = |(mode, &d): (usize, &usize)| {
+            Mat::from_fn(d, d, |i, j| if i == j { 0.0 } else { penalty(mode, i, j) })
+        };
         Self { penalties: Arc::new(self.sizes.iter().enumerate().map(of_mode).collect()), ..self.clone() }
     }
 
@@ -85,7 +91,8 @@ impl Problem {
 
     fn unpenalised(&self, mode: usize) -> bool {
         let penalties = &self.penalties[mode];
-        self.sizes[mode] > 1 && (0..self.sizes[mode]).all(|j| penalties.col_as_slice(j).iter().all(|&rho| rho == 0.0))
+        self.sizes[mode] > 1
+            && (0..self.sizes[mode]).all(|j| penalties.col_as_slice(j).iter().all(|&rho| rho == 0.0))
     }
 
     /// Fails if a mode has no penalty and a singular Gram, as the objective then has no minimum.
@@ -111,24 +118,35 @@ impl Problem {
         let screen = |(gram, penalties): (&Matrix, &Matrix)| {
             let d = gram.nrows();
             let mut block_of = vec![0; d];
-            for (block, members) in linalg::components(d, |i, j| gram[(i, j)].abs() > penalties[(i, j)]).iter().enumerate() {
+            for (block, members) in
+                linalg::components(d, |i, j| gram[(i, j)].abs() > penalties[(i, j)]).iter().enumerate()
+            {
                 members.iter().for_each(|&i| block_of[i] = block);
             }
             Mat::from_fn(d, d, |i, j| if block_of[i] == block_of[j] { gram[(i, j)] } else { 0.0 })
         };
-        Self { grams: Arc::new(self.grams.iter().zip(self.penalties.iter()).map(screen).collect()), ..self.clone() }
+        Self {
+            grams: Arc::new(self.grams.iter().zip(self.penalties.iter()).map(screen).collect()),
+            ..self.clone()
+        }
     }
 
     /// The best factors that are diagonal where there is a penalty, and share their Gram's eigenvectors where not.
     pub(super) fn start(&self) -> Result<Vec<Matrix>> {
         let basis = |mode: usize| match &self.grams[mode] {
             gram if self.unpenalised(mode) => Eigen::of(gram),
-            gram => Ok(Eigen { values: linalg::diagonal(gram), vectors: Mat::identity(gram.nrows(), gram.nrows()) }),
+            gram => Ok(Eigen {
+                values: linalg::diagonal(gram),
+                vectors: Mat::identity(gram.nrows(), gram.nrows()),
+            }),
         };
         let bases: Vec<_> = per_mode(&self.sizes, basis).into_iter().try_collect()?;
         let order = bases.len() as f64;
-        let each = |f: &dyn Fn(f64) -> f64| bases.iter().map(|basis| basis.values.iter().map(|&s| f(s)).collect()).collect_vec();
-        let (values, _) = smooth::eigenvalues(&each(&|s| -s), &vec![0.0; bases.len()], each(&|s| (order * s).recip()));
+        let each = |f: &dyn Fn(f64) -> f64| {
+            bases.iter().map(|basis| basis.values.iter().map(|&s| f(s)).collect()).collect_vec()
+        };
+        let (values, _) =
+            smooth::eigenvalues(&each(&|s| -s), &vec![0.0; bases.len()], each(&|s| (order * s).recip()));
         Ok(bases.iter().zip(values).map(|(basis, values)| basis.with_values(&values)).collect())
     }
 
@@ -137,21 +155,26 @@ impl Problem {
     /// That shift costs nothing once the eigenvalues are known. It makes every point positive definite, and
     /// takes the steepest direction out of the problem. It also gives all factors the same least eigenvalue.
     pub fn evaluate(&self, mut factors: Vec<Matrix>) -> Result<Point> {
-        let mut eigen: Vec<_> = per_mode(&self.sizes, |mode| Eigen::of(&factors[mode])).into_iter().try_collect()?;
-        let spectrum = Spectrum::of_unit_variance(&eigen.iter().map(|eigen| eigen.values.clone()).collect_vec());
+        let mut eigen: Vec<_> =
+            per_mode(&self.sizes, |mode| Eigen::of(&factors[mode])).into_iter().try_collect()?;
+        let spectrum =
+            Spectrum::of_unit_variance(&eigen.iter().map(|eigen| eigen.values.clone()).collect_vec());
         for (factor, eigen) in factors.iter_mut().zip(&mut eigen) {
             let shift = spectrum.least() / self.sizes.len() as f64 - eigen.least();
             linalg::shift_diagonal(factor, shift);
             eigen.values.iter_mut().for_each(|value| *value += shift);
         }
         let of_mode = |mode: usize| {
-            let mut gradient = eigen[mode].with_values(&spectrum.marginal(mode).iter().map(|w| -w).collect_vec());
+            let mut gradient =
+                eigen[mode].with_values(&spectrum.marginal(mode).iter().map(|w| -w).collect_vec());
             linalg::add_scaled(1.0, &self.grams[mode], &mut gradient);
             let (cost, residual) = self.measure(mode, &factors[mode], &gradient);
             (gradient, cost, residual)
         };
-        let (gradient, costs, residuals): (_, Vec<_>, Vec<_>) = per_mode(&self.sizes, of_mode).into_iter().multiunzip();
-        let (objective, residual) = (costs.iter().sum::<f64>() - spectrum.mean_log(), linalg::greatest(residuals));
+        let (gradient, costs, residuals): (_, Vec<_>, Vec<_>) =
+            per_mode(&self.sizes, of_mode).into_iter().multiunzip();
+        let (objective, residual) =
+            (costs.iter().sum::<f64>() - spectrum.mean_log(), linalg::greatest(residuals));
         Ok(Point { factors, objective, residual, eigen, spectrum, gradient })
     }
 
@@ -162,7 +185,9 @@ impl Problem {
         for (j, scale) in scales.iter().enumerate() {
             let columns = [factor, gradient, gram, penalties].map(|matrix| &matrix.col_as_slice(j)[j..]);
             let (mut sum, mut largest) = (-0.5 * factor[(j, j)] * gram[(j, j)], 0.0f64);
-            for (&x, &g, s, &rho, scale) in izip!(columns[0], columns[1], columns[2], columns[3], &scales[j..]) {
+            for (&x, &g, s, &rho, scale) in
+                izip!(columns[0], columns[1], columns[2], columns[3], &scales[j..])
+            {
                 sum += s * x + rho * x.abs();
                 largest = largest.max(least_subgradient(x, g, rho).abs() * scale);
             }
@@ -174,13 +199,17 @@ impl Problem {
 
     /// The same point under this problem's penalty, which takes no eigendecomposition.
     pub fn reassess(&self, point: &Point) -> (f64, f64) {
-        let measures = (0..self.sizes.len()).map(|mode| self.measure(mode, &point.factors[mode], &point.gradient[mode]));
-        measures.fold((-point.spectrum.mean_log(), 0.0), |(sum, most), (cost, residual)| (sum + cost, residual.max(most)))
+        let measures =
+            (0..self.sizes.len()).map(|mode| self.measure(mode, &point.factors[mode], &point.gradient[mode]));
+        measures.fold((-point.spectrum.mean_log(), 0.0), |(sum, most), (cost, residual)| {
+            (sum + cost, residual.max(most))
+        })
     }
 }
 
 fn check_variances(axes: &Axes, mode: usize, gram: &Matrix) -> Result<()> {
-    let constant = linalg::diagonal(gram).iter().positions(|&variance| variance < f64::MIN_POSITIVE).collect_vec();
+    let constant =
+        linalg::diagonal(gram).iter().positions(|&variance| variance < f64::MIN_POSITIVE).collect_vec();
     if constant.is_empty() {
         return Ok(());
     }

@@ -24,7 +24,11 @@ const MOST_STEPS: usize = 80;
 pub(super) fn cost(factors: &[Matrix]) -> f64 {
     let entries: usize = factors.iter().map(|factor| factor.nrows() + linalg::edge_count(factor)).sum();
     let (n, sizes) = (entries as f64, factors.iter().map(Matrix::nrows).collect_vec());
-    if entries > MOST_DENSE { f64::INFINITY } else { 3.0 * (8.0 + n * n * (n / 6.0 + 200.0) / eigen_cost(&sizes)) }
+    if entries > MOST_DENSE {
+        f64::INFINITY
+    } else {
+        3.0 * (8.0 + n * n * (n / 6.0 + 200.0) / eigen_cost(&sizes))
+    }
 }
 
 /// Goes on from where ADMM is, until the search is done or this has had its share of steps.
@@ -35,13 +39,18 @@ pub(super) fn finish(search: &mut Search<'_>, admm: &Admm<'_>) -> Result<()> {
     let mut polished = false;
     for _ in 0..MOST_STEPS {
         let support = Support::new(&search.problem.sizes, |k, i, j| dual.sparse[k][(i, j)] != 0.0);
-        let Some((step, length)) = support.lease(search.job).and_then(|_lease| subproblem.newton_step(&dual, &support)) else { break };
+        let Some((step, length)) =
+            support.lease(search.job).and_then(|_lease| subproblem.newton_step(&dual, &support))
+        else {
+            break;
+        };
         let taken;
         (dual, taken) = subproblem.search_line(&dual, &step, length)?;
         search.count_iteration()?;
         let point = search.problem.evaluate(dual.sparse.clone())?;
         let moved = combine(&dual.sparse, &subproblem.centre, |_| -1.0);
-        let stalled = point.residual > 0.1 * search.best.residual && (point.objective - search.best.objective).abs() < 1e-7;
+        let stalled = point.residual > 0.1 * search.best.residual
+            && (point.objective - search.best.objective).abs() < 1e-7;
         search.offer(point);
         // X is only known to rounding over σ, which an ill-conditioned Hessian magnifies. Primal steps do better.
         if stalled && !std::mem::replace(&mut polished, true) {
@@ -95,7 +104,8 @@ impl Subproblem<'_> {
 
     fn at(&self, multipliers: Vec<Matrix>, eigenvalues: Vec<Vec<f64>>) -> Result<Dual> {
         let pull = |k: usize| faer::Scale(self.sigma[k]) * &self.centre[k] - &multipliers[k];
-        let (smooth, sparse) = (Prox::new(self.problem, &self.sigma, pull, eigenvalues)?, self.sparse(&multipliers));
+        let (smooth, sparse) =
+            (Prox::new(self.problem, &self.sigma, pull, eigenvalues)?, self.sparse(&multipliers));
         let gap = combine(&smooth.factors, &sparse, |_| -1.0);
         Ok(Dual { multipliers, smooth, sparse, gap })
     }

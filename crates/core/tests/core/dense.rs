@@ -41,7 +41,11 @@ pub fn lifted(shape: &Shape, mode: usize, matrix: &Matrix) -> Matrix {
 
 pub fn precision(model: &Model) -> Matrix {
     let terms = model.factors().iter().enumerate().map(|(mode, factor)| lifted(model.shape(), mode, factor));
-    if model.kind() == Kind::Product { kronecker(model.factors()) } else { terms.reduce(|a, b| a + b).unwrap() }
+    if model.kind() == Kind::Product {
+        kronecker(model.factors())
+    } else {
+        terms.reduce(|a, b| a + b).unwrap()
+    }
 }
 
 pub fn inverse(matrix: &Matrix) -> Matrix {
@@ -54,14 +58,18 @@ pub fn eigenvalues(matrix: &Matrix) -> Vec<f64> {
 
 pub fn power(matrix: &Matrix, exponent: f64) -> Matrix {
     let eigen = matrix.self_adjoint_eigen(Side::Lower).unwrap();
-    Mat::from_fn(matrix.nrows(), matrix.nrows(), |i, j| eigen.U()[(i, j)] * eigen.S()[j].powf(exponent)) * eigen.U().transpose()
+    Mat::from_fn(matrix.nrows(), matrix.nrows(), |i, j| eigen.U()[(i, j)] * eigen.S()[j].powf(exponent))
+        * eigen.U().transpose()
 }
 
 /// The mean of the diagonal blocks of a p × p matrix that belong to one mode.
 pub fn partial_trace(shape: &Shape, whole: &Matrix, mode: usize) -> Matrix {
     let (d, stride) = (shape.sizes()[mode], shape.stride(mode));
     let bases = || (0..shape.cells()).filter(move |cell| cell / stride % d == 0);
-    Mat::from_fn(d, d, |i, j| bases().map(|base| whole[(base + i * stride, base + j * stride)]).sum::<f64>() / shape.fibres(mode) as f64)
+    Mat::from_fn(d, d, |i, j| {
+        bases().map(|base| whole[(base + i * stride, base + j * stride)]).sum::<f64>()
+            / shape.fibres(mode) as f64
+    })
 }
 
 pub fn distance(a: &Matrix, b: &Matrix) -> f64 {
@@ -77,7 +85,11 @@ impl Data {
         for seed in (0..terms).map(|term| 100 * seed + 10 * term + 1) {
             let mut term = Self { rows: noise(n, data.shape.cells(), seed), shape: data.shape.clone() };
             for (mode, &d) in sizes.iter().enumerate() {
-                term = term.times(mode, &(Mat::<f64>::identity(d, d) + Scale(0.6 / (d as f64).sqrt()) * noise(d, d, seed + 1 + mode as u64)));
+                term = term.times(
+                    mode,
+                    &(Mat::<f64>::identity(d, d)
+                        + Scale(0.6 / (d as f64).sqrt()) * noise(d, d, seed + 1 + mode as u64)),
+                );
             }
             data.rows += term.rows;
         }
@@ -86,7 +98,10 @@ impl Data {
 
     pub fn drawn(model: &Model, n: usize, seed: u64) -> Self {
         let values = model.sample(&(0..n as u64).map(|i| seed << 32 | i).collect::<Vec<_>>()).unwrap();
-        Self { shape: model.shape().clone(), rows: faer::MatRef::from_row_major_slice(&values, n, model.shape().cells()).to_owned() }
+        Self {
+            shape: model.shape().clone(),
+            rows: faer::MatRef::from_row_major_slice(&values, n, model.shape().cells()).to_owned(),
+        }
     }
 
     /// Multiplies the fibres of one mode.
@@ -100,7 +115,9 @@ impl Data {
 
     /// `change(row, cell, value)` of every value.
     pub fn map(&self, change: impl Fn(usize, usize, f64) -> f64) -> Self {
-        let rows = Mat::from_fn(self.rows.nrows(), self.rows.ncols(), |row, cell| change(row, cell, self.rows[(row, cell)]));
+        let rows = Mat::from_fn(self.rows.nrows(), self.rows.ncols(), |row, cell| {
+            change(row, cell, self.rows[(row, cell)])
+        });
         Self { shape: self.shape.clone(), rows }
     }
 
@@ -129,13 +146,18 @@ impl Data {
             Centring::Grand => Vec::new(),
             Centring::Modes(modes) => modes.clone(),
         };
-        let class = |cell: usize| self.shape.indices(cell).enumerate().filter(|(mode, _)| modes.contains(mode)).collect::<Vec<_>>();
+        let class = |cell: usize| {
+            self.shape.indices(cell).enumerate().filter(|(mode, _)| modes.contains(mode)).collect::<Vec<_>>()
+        };
         let mut classes = std::collections::HashMap::<_, Vec<f64>>::new();
-        (0..self.shape.cells()).for_each(|cell| classes.entry(class(cell)).or_default().extend(self.rows.col(cell).iter()));
+        (0..self.shape.cells())
+            .for_each(|cell| classes.entry(class(cell)).or_default().extend(self.rows.col(cell).iter()));
         // Differences from one member are exact, however large the mean.
         let centres: Vec<_> = (0..self.shape.cells())
             .map(|cell| &classes[&class(cell)])
-            .map(|members| (members[0], members.iter().map(|x| x - members[0]).sum::<f64>() / members.len() as f64))
+            .map(|members| {
+                (members[0], members.iter().map(|x| x - members[0]).sum::<f64>() / members.len() as f64)
+            })
             .collect();
         self.map(|_, cell, value| value - centres[cell].0 - centres[cell].1)
     }
@@ -157,7 +179,8 @@ impl Data {
 
 /// max_k ‖G_k − I‖_F / √d_k of a whitened scatter.
 pub fn worst_trace(shape: &Shape, white: &Matrix) -> f64 {
-    let residual = |(mode, &d): (usize, &usize)| distance(&partial_trace(shape, white, mode), &Mat::identity(d, d));
+    let residual =
+        |(mode, &d): (usize, &usize)| distance(&partial_trace(shape, white, mode), &Mat::identity(d, d));
     shape.sizes().iter().enumerate().map(residual).fold(0.0, f64::max)
 }
 
@@ -165,7 +188,11 @@ pub fn worst_trace(shape: &Shape, white: &Matrix) -> f64 {
 pub fn lasso_residual(factor: &Matrix, gram: &Matrix, expected: &Matrix, rho: f64) -> f64 {
     let entry = |i: usize, j: usize| {
         let (gradient, rho) = (gram[(i, j)] - expected[(i, j)], if i == j { 0.0 } else { rho });
-        let least = if factor[(i, j)] == 0.0 { (gradient.abs() - rho).max(0.0) } else { gradient + rho * factor[(i, j)].signum() };
+        let least = if factor[(i, j)] == 0.0 {
+            (gradient.abs() - rho).max(0.0)
+        } else {
+            gradient + rho * factor[(i, j)].signum()
+        };
         least / (gram[(i, i)] * gram[(j, j)]).sqrt()
     };
     Mat::from_fn(gram.nrows(), gram.nrows(), entry).norm_max()

@@ -5,13 +5,22 @@ use proptest::prelude::*;
 use crate::dense::*;
 
 fn centrings() -> impl Strategy<Value = Option<Centring>> {
-    prop::sample::select(vec![None, Some(Centring::Cell), Some(Centring::Grand), Some(Centring::Zero), Some(Centring::Modes(vec![0]))])
+    prop::sample::select(vec![
+        None,
+        Some(Centring::Cell),
+        Some(Centring::Grand),
+        Some(Centring::Zero),
+        Some(Centring::Modes(vec![0])),
+    ])
 }
 
 fn assert_grams(found: &Grams, shape: &Shape, scatter: &Matrix, tolerance: f64) {
     for (mode, gram) in found.grams.iter().enumerate() {
         let expected = partial_trace(shape, scatter, mode);
-        assert!((gram - &expected).norm_max() <= tolerance * expected.norm_max().max(1e-300), "mode {mode}: {gram:?} {expected:?}");
+        assert!(
+            (gram - &expected).norm_max() <= tolerance * expected.norm_max().max(1e-300),
+            "mode {mode}: {gram:?} {expected:?}"
+        );
     }
 }
 
@@ -71,9 +80,13 @@ proptest! {
 fn a_mean_a_billion_times_the_spread_costs_nothing() {
     let data = Data::new(&[3, 4], 5000, 1, 1).map(|_, _, value| value + 1e9);
     for centring in [Centring::Cell, Centring::Grand] {
-        let mut accumulator = GramAccumulator::new(data.shape.clone().into(), Some(centring.clone())).unwrap();
+        let mut accumulator =
+            GramAccumulator::new(data.shape.clone().into(), Some(centring.clone())).unwrap();
         let samples = data.samples();
-        [0, 1, 8, 3000, 5000].iter().tuple_windows().for_each(|(&a, &b)| accumulator.push(&samples.slice(a..b)).unwrap());
+        [0, 1, 8, 3000, 5000]
+            .iter()
+            .tuple_windows()
+            .for_each(|(&a, &b)| accumulator.push(&samples.slice(a..b)).unwrap());
         assert_grams(&accumulator.finish().unwrap().unwrap(), &data.shape, &data.scatter(&centring), 1e-10);
     }
 }
@@ -83,10 +96,19 @@ fn threads_do_not_change_the_grams_of_many_small_samples_or_of_one_large() {
     for (sizes, n) in [(vec![4, 6], 200_000), (vec![150, 7, 340], 2), (vec![500, 700], 1)] {
         let shape = Shape::new(sizes).unwrap();
         let data = Data { rows: noise(n, shape.cells(), 2), shape };
-        let with = |threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| data.grams(Some(Centring::Zero)));
+        let with = |threads| {
+            rayon::ThreadPoolBuilder::new()
+                .num_threads(threads)
+                .build()
+                .unwrap()
+                .install(|| data.grams(Some(Centring::Zero)))
+        };
         let (one, four) = (with(1), with(4));
         assert!(one.grams.iter().zip(&four.grams).all(|(a, b)| distance(a, b) < 1e-12));
-        assert!((four.variance() / (data.rows.squared_norm_l2() / (n * data.shape.cells()) as f64) - 1.0).abs() < 1e-12);
+        assert!(
+            (four.variance() / (data.rows.squared_norm_l2() / (n * data.shape.cells()) as f64) - 1.0).abs()
+                < 1e-12
+        );
     }
 }
 

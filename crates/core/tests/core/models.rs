@@ -6,7 +6,12 @@ use proptest::prelude::*;
 use crate::dense::*;
 
 fn model(kind: Kind, sizes: &[usize], seed: u64) -> Model {
-    let factors = sizes.iter().zip(seed..).map(|(&d, seed)| noise(d, 2 * d + 2, seed)).map(|root| &root * root.transpose()).collect();
+    let factors = sizes
+        .iter()
+        .zip(seed..)
+        .map(|(&d, seed)| noise(d, 2 * d + 2, seed))
+        .map(|root| &root * root.transpose())
+        .collect();
     let normalised = Model::from_factors(kind, factors).unwrap();
     let mean = noise(normalised.shape().cells(), 1, seed + 50).col_as_slice(0).to_vec();
     Model::new(kind, normalised.axes().clone(), mean, normalised.factors().to_vec()).unwrap()
@@ -85,18 +90,30 @@ fn edges_are_the_partial_correlations_strongest_first() {
     assert_eq!(edges.len(), 3 + 6);
     for edge in &edges {
         let (a, b) = (edge.i * model.shape().stride(edge.mode), edge.j * model.shape().stride(edge.mode));
-        assert!(edge.i < edge.j && close(edge.partial_correlation, -omega[(a, b)] / (omega[(a, a)] * omega[(b, b)]).sqrt()));
+        assert!(
+            edge.i < edge.j
+                && close(edge.partial_correlation, -omega[(a, b)] / (omega[(a, a)] * omega[(b, b)]).sqrt())
+        );
     }
-    assert!(edges.iter().tuple_windows().all(|(a, b)| a.partial_correlation.abs() >= b.partial_correlation.abs()));
+    assert!(
+        edges.iter().tuple_windows().all(|(a, b)| a.partial_correlation.abs() >= b.partial_correlation.abs())
+    );
     assert_eq!(model.edges(None, 2), edges[..2]);
 
-    let sum = Model::from_factors(Kind::Sum, vec![faer::mat![[2.0, -1.0], [-1.0, 2.0]], Scale(3.0) * Mat::<f64>::identity(3, 3)]).unwrap();
+    let sum = Model::from_factors(
+        Kind::Sum,
+        vec![faer::mat![[2.0, -1.0], [-1.0, 2.0]], Scale(3.0) * Mat::<f64>::identity(3, 3)],
+    )
+    .unwrap();
     assert!(matches!(sum.edges(None, 9)[..], [edge] if close(edge.partial_correlation, 1.0 / 5.0)));
 }
 
 #[test]
 fn factors_must_be_symmetric_positive_definite() {
-    for (factor, kind) in [faer::mat![[1.0, 2.0], [2.0, 1.0]], faer::mat![[1.0, 0.5], [0.0, 1.0]]].into_iter().cartesian_product([Kind::Product, Kind::Sum]) {
+    for (factor, kind) in [faer::mat![[1.0, 2.0], [2.0, 1.0]], faer::mat![[1.0, 0.5], [0.0, 1.0]]]
+        .into_iter()
+        .cartesian_product([Kind::Product, Kind::Sum])
+    {
         let error = Model::from_factors(kind, vec![Mat::identity(2, 2), factor]).unwrap_err();
         assert_eq!(error.to_string(), "the factor of mode 2 is not symmetric positive definite");
     }

@@ -16,7 +16,12 @@ fn sum_residual(data: &Data, fit: &Fit) -> f64 {
     let (model, scatter) = (fit.model().unwrap(), data.scatter(fit.centring.as_ref().unwrap()));
     let covariance = inverse(&precision(model));
     let of_mode = |(k, factor)| {
-        lasso_residual(factor, &partial_trace(&data.shape, &scatter, k), &partial_trace(&data.shape, &covariance, k), fit.rho.as_ref().unwrap()[k])
+        lasso_residual(
+            factor,
+            &partial_trace(&data.shape, &scatter, k),
+            &partial_trace(&data.shape, &covariance, k),
+            fit.rho.as_ref().unwrap()[k],
+        )
     };
     model.factors().iter().enumerate().map(of_mode).fold(0.0, f64::max)
 }
@@ -24,13 +29,18 @@ fn sum_residual(data: &Data, fit: &Fit) -> f64 {
 /// The graphical lasso residual of a factor on the correlations of a Gram, whatever its overall scale.
 fn correlation_residual(factor: &Matrix, gram: &Matrix, rho: f64) -> f64 {
     let covariance = inverse(factor);
-    let level = (0..gram.nrows()).map(|i| covariance[(i, i)] / gram[(i, i)]).sum::<f64>() / gram.nrows() as f64;
-    let standard = |matrix: &Matrix| Mat::from_fn(gram.nrows(), gram.nrows(), |i, j| matrix[(i, j)] / (gram[(i, i)] * gram[(j, j)]).sqrt());
+    let level =
+        (0..gram.nrows()).map(|i| covariance[(i, i)] / gram[(i, i)]).sum::<f64>() / gram.nrows() as f64;
+    let standard = |matrix: &Matrix| {
+        Mat::from_fn(gram.nrows(), gram.nrows(), |i, j| matrix[(i, j)] / (gram[(i, i)] * gram[(j, j)]).sqrt())
+    };
     lasso_residual(factor, &standard(gram), &(Scale(level.recip()) * standard(&covariance)), rho)
 }
 
 fn f1(found: &Model, truth: &Model) -> f64 {
-    let [found, truth] = [found, truth].map(|model| model.edges(None, usize::MAX).iter().map(|edge| (edge.mode, edge.i, edge.j)).collect_vec());
+    let [found, truth] = [found, truth].map(|model| {
+        model.edges(None, usize::MAX).iter().map(|edge| (edge.mode, edge.i, edge.j)).collect_vec()
+    });
     2.0 * found.iter().filter(|edge| truth.contains(edge)).count() as f64 / (found.len() + truth.len()) as f64
 }
 
@@ -78,7 +88,12 @@ fn teralasso_converges_on_smooth_fields_and_without_a_penalty() {
     // Neighbours correlate at 0.999, as in a temperature grid.
     let mut field = Data { shape: Shape::new([14, 25]).unwrap(), rows: noise(6, 350, 1) };
     for (mode, d) in [(0, 14), (1, 25)] {
-        field = field.times(mode, &Mat::from_fn(d, d, |i, j| (-((i as f64 - j as f64) / 12.0).powi(2)).exp() + if i == j { 0.01 } else { 0.0 }));
+        field = field.times(
+            mode,
+            &Mat::from_fn(d, d, |i, j| {
+                (-((i as f64 - j as f64) / 12.0).powi(2)).exp() + if i == j { 0.01 } else { 0.0 }
+            }),
+        );
     }
     let grams = field.grams(None);
     let fit = sum_fit(&grams, json!({"rho": 0.005 * grams.variance()}));
@@ -88,16 +103,32 @@ fn teralasso_converges_on_smooth_fields_and_without_a_penalty() {
     for rho in [json!(0), json!([0, 0.1])] {
         assert!(sum_residual(&data, &sum_fit(&data.grams(None), json!({"rho": rho}))) < 1.01e-6);
     }
-    assert!(sum_fit(&Data::new(&[2, 9], 2, 1, 3).grams(None), json!({"rho": 0})).model.unwrap_err().contains("mode 2 are linearly dependent"));
+    assert!(
+        sum_fit(&Data::new(&[2, 9], 2, 1, 3).grams(None), json!({"rho": 0}))
+            .model
+            .unwrap_err()
+            .contains("mode 2 are linearly dependent")
+    );
 }
 
 #[test]
 fn teralasso_gives_one_graph_in_any_units() {
     let data = Data::new(&[6, 7], 10, 1, 4);
-    let graph = |fit: Fit| fit.model.unwrap().edges(None, usize::MAX).iter().map(|edge| (edge.mode, edge.i, edge.j)).sorted().collect_vec();
+    let graph = |fit: Fit| {
+        fit.model
+            .unwrap()
+            .edges(None, usize::MAX)
+            .iter()
+            .map(|edge| (edge.mode, edge.i, edge.j))
+            .sorted()
+            .collect_vec()
+    };
     for c in [1e-13, 1e13] {
         let scaled = data.map(|_, _, value| c * value).grams(None);
-        assert_eq!(graph(sum_fit(&scaled, json!({"rho": 0.2 * c * c}))), graph(sum_fit(&data.grams(None), json!({"rho": 0.2}))));
+        assert_eq!(
+            graph(sum_fit(&scaled, json!({"rho": 0.2 * c * c}))),
+            graph(sum_fit(&data.grams(None), json!({"rho": 0.2})))
+        );
         assert_eq!(graph(sum_fit(&scaled, json!({}))), graph(sum_fit(&data.grams(None), json!({}))));
     }
     let far = data.map(|_, _, value| 1e5 + 1e-5 * value);
@@ -108,23 +139,39 @@ fn teralasso_gives_one_graph_in_any_units() {
 fn a_constant_index_is_named_and_a_limit_gives_an_iterate() {
     let data = Data::new(&[4, 5], 30, 1, 5);
     let constant = data.map(|_, cell, value| if cell / 5 == 2 { 100.1 } else { value });
-    assert!(sum_fit(&constant.grams(None), json!({"rho": 0.1})).model.unwrap_err().contains("mode 1, index 3 is constant"));
+    assert!(
+        sum_fit(&constant.grams(None), json!({"rho": 0.1}))
+            .model
+            .unwrap_err()
+            .contains("mode 1, index 3 is constant")
+    );
     let fit = sum_fit(&data.grams(None), json!({"rho": 0.01, "max_iterations": 1}));
     assert!(!fit.converged && (fit.residual.unwrap() / sum_residual(&data, &fit) - 1.0).abs() < 1e-6);
 }
 
 #[test]
 fn the_chosen_graph_is_near_the_best_on_the_path() {
-    let cases = [(vec![40, 50], 1), (vec![30, 30], 10), (vec![15, 20], 300), (vec![14, 16, 18], 1), (vec![10, 12, 14], 5)];
+    let cases = [
+        (vec![40, 50], 1),
+        (vec![30, 30], 10),
+        (vec![15, 20], 300),
+        (vec![14, 16, 18], 1),
+        (vec![10, 12, 14], 5),
+    ];
     for ((sizes, n), graph) in cases.into_iter().cartesian_product([Graph::Chain, Graph::Random]) {
         let truth = graph.model(Kind::Sum, Shape::new(sizes.clone()).unwrap().into(), 6).unwrap();
         let grams = Data::drawn(&truth, n, 1).grams(Some(Centring::Zero));
         let path = teralasso_path(&grams, &Options::default(), &Job::default()).unwrap();
-        assert!(path.iter().all(|fit| fit.converged) && path[0].path[0].edges.iter().all(|&edges| edges == 0));
+        assert!(
+            path.iter().all(|fit| fit.converged) && path[0].path[0].edges.iter().all(|&edges| edges == 0)
+        );
         let best = path.iter().map(|fit| f1(fit.model().unwrap(), &truth)).fold(0.0, f64::max);
         let chosen = sum_fit(&grams, json!({}));
         let found = f1(chosen.model().unwrap(), &truth);
-        assert!(chosen.converged && chosen.path.len() > 2 && found >= best - 0.1, "{graph:?} {sizes:?}, n = {n}: {found} against {best}");
+        assert!(
+            chosen.converged && chosen.path.len() > 2 && found >= best - 0.1,
+            "{graph:?} {sizes:?}, n = {n}: {found} against {best}"
+        );
     }
 }
 
@@ -134,15 +181,32 @@ fn sparse_product_models_find_the_graph_and_meet_a_count_of_edges() {
     let data = Data::drawn(&truth, 40, 2);
     let fits = |json: Value| {
         let options = options(Method::Gemini, json);
-        [gemini(&data.grams(None), &options, &Job::default()), tlasso(&data.samples(), &options), teralasso(&data.grams(None), &options, &Job::default())]
+        [
+            gemini(&data.grams(None), &options, &Job::default()),
+            tlasso(&data.samples(), &options),
+            teralasso(&data.grams(None), &options, &Job::default()),
+        ]
     };
     for fit in fits(json!({})).into_iter().take(2).map(Result::unwrap) {
-        assert!(fit.converged && f1(fit.model().unwrap(), &truth) > 0.8, "{}: {}", fit.method, f1(fit.model().unwrap(), &truth));
+        assert!(
+            fit.converged && f1(fit.model().unwrap(), &truth) > 0.8,
+            "{}: {}",
+            fit.method,
+            f1(fit.model().unwrap(), &truth)
+        );
     }
     for wanted in [[0, 7], [20, 60], [150, 3]] {
         for fit in fits(json!({"edges": wanted})).map(Result::unwrap) {
             let counts = fit.model().unwrap().edge_counts();
-            assert!(fit.converged && counts.iter().zip(wanted).all(|(&count, wanted)| 100 * count.abs_diff(wanted) <= 15 * wanted), "{}: {counts:?}", fit.method);
+            assert!(
+                fit.converged
+                    && counts
+                        .iter()
+                        .zip(wanted)
+                        .all(|(&count, wanted)| 100 * count.abs_diff(wanted) <= 15 * wanted),
+                "{}: {counts:?}",
+                fit.method
+            );
         }
     }
 }

@@ -33,9 +33,12 @@ impl Candidate {
     /// Every field, looking into the structs that are no tensors, statistics or models themselves.
     fn fields(fields: &Fields, above: &[String]) -> Vec<Self> {
         let of_field = |field: &FieldRef| {
-            let own = Self { path: [above, std::slice::from_ref(field.name())].concat(), field: field.clone() };
+            let own =
+                Self { path: [above, std::slice::from_ref(field.name())].concat(), field: field.clone() };
             let members = match field.data_type() {
-                DataType::Struct(members) if !own.could_hold() && !Fit::is(field.data_type()) => Self::fields(members, &own.path),
+                DataType::Struct(members) if !own.could_hold() && !Fit::is(field.data_type()) => {
+                    Self::fields(members, &own.path)
+                }
                 _ => Vec::new(),
             };
             [own].into_iter().chain(members)
@@ -76,7 +79,9 @@ impl Candidate {
 pub(super) fn named(table: &ParquetTable, name: &str) -> Result<Candidate> {
     let fields = Candidate::fields(table.schema().fields(), &[]);
     let exact = fields.iter().filter(|field| field.name() == name).min_by_key(|field| field.path.len());
-    match exact.or_else(|| fields.iter().filter(|field| field.name().eq_ignore_ascii_case(name)).exactly_one().ok()) {
+    match exact
+        .or_else(|| fields.iter().filter(|field| field.name().eq_ignore_ascii_case(name)).exactly_one().ok())
+    {
         Some(field) => Ok(field.clone()),
         None => plan_err!("{table} has no column \"{name}\"; {}", list_columns(table)),
     }
@@ -86,7 +91,9 @@ pub(super) fn named(table: &ParquetTable, name: &str) -> Result<Candidate> {
 pub(super) fn column(table: &ParquetTable, name: &str) -> Result<String> {
     match &named(table, name)?.path[..] {
         [column] => Ok(column.clone()),
-        _ => plan_err!("\"{name}\" is a member of a struct, and a whole column is needed here; use kronfusion sql"),
+        _ => plan_err!(
+            "\"{name}\" is a member of a struct, and a whole column is needed here; use kronfusion sql"
+        ),
     }
 }
 
@@ -94,7 +101,10 @@ pub(super) fn list_columns(table: &ParquetTable) -> String {
     const SHOWN: usize = 20;
     let schema = table.schema();
     let more = schema.fields().len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
-    format!("its columns are {}", schema.fields().iter().take(SHOWN).map(|field| field.name().clone()).chain(more).join(", "))
+    format!(
+        "its columns are {}",
+        schema.fields().iter().take(SHOWN).map(|field| field.name().clone()).chain(more).join(", ")
+    )
 }
 
 /// The one column that could be read with the input's hints.
@@ -104,7 +114,10 @@ pub(super) fn only_candidate(table: &ParquetTable, input: &Input) -> Result<Cand
     let suits = |candidate: &Candidate| match &input.hints {
         Hints { dtype: Some(_), .. } => candidate.is_bytes(),
         Hints { shape: Some(_), .. } => !candidate.is_bytes(),
-        _ => !candidate.is_bytes() && !Layout::new(&candidate.field, Hints::default()).is_ok_and(|layout| layout.lacks_shape()),
+        _ => {
+            !candidate.is_bytes()
+                && !Layout::new(&candidate.field, Hints::default()).is_ok_and(|layout| layout.lacks_shape())
+        }
     };
     if candidates.iter().any(suits) {
         candidates.retain(suits);

@@ -84,22 +84,44 @@ impl Input {
         let keys = key_names.iter().map(ident).collect();
         let (values, sources) = match &self.columns {
             Columns::Long { sample, modes, value } => {
-                return long::select(frame, table, self, [sample, modes, std::slice::from_ref(value)], key_names).await;
+                return long::select(
+                    frame,
+                    table,
+                    self,
+                    [sample, modes, std::slice::from_ref(value)],
+                    key_names,
+                )
+                .await;
             }
             Columns::Any => choice::only_candidate(table, self)?.into_parts(),
             Columns::Named(name) => choice::named(table, name)?.into_parts(),
             Columns::Wide(glob) => {
-                let patterns: Vec<_> = glob.split(',').map(Pattern::new).try_collect().map_err(|error| plan_datafusion_err!("--columns: {error}"))?;
-                let names = schema.fields().iter().map(|field| field.name()).filter(|name| !key_names.contains(name));
-                let names = names.filter(|name| patterns.iter().any(|pattern| pattern.matches(name) || pattern.as_str() == *name)).cloned().collect_vec();
+                let patterns: Vec<_> = glob
+                    .split(',')
+                    .map(Pattern::new)
+                    .try_collect()
+                    .map_err(|error| plan_datafusion_err!("--columns: {error}"))?;
+                let names =
+                    schema.fields().iter().map(|field| field.name()).filter(|name| !key_names.contains(name));
+                let names = names
+                    .filter(|name| {
+                        patterns.iter().any(|pattern| pattern.matches(name) || pattern.as_str() == *name)
+                    })
+                    .cloned()
+                    .collect_vec();
                 if names.is_empty() {
-                    return plan_err!("no column of {table} matches '{glob}'; {}", choice::list_columns(table));
+                    return plan_err!(
+                        "no column of {table} matches '{glob}'; {}",
+                        choice::list_columns(table)
+                    );
                 }
                 (expr_fn::tensor_stack(names.iter().map(ident).collect()), names)
             }
         };
         let field = values.to_field(frame.schema())?.1;
-        let samples = self.shaped(values, &field, &sources).map_err(|error| plan_datafusion_err!("{table}, {}", error.find_root().message()))?;
+        let samples = self
+            .shaped(values, &field, &sources)
+            .map_err(|error| plan_datafusion_err!("{table}, {}", error.find_root().message()))?;
         Ok(Selected { frame, samples, keys, sources })
     }
 
@@ -109,16 +131,23 @@ impl Input {
             return Ok(values);
         }
         let layout = Layout::new(field, self.hints.clone());
-        let axes = layout.and_then(|layout| layout.require_shape()?.axes()).map_err(|error| to_datafusion(error.in_column(field.name())))?;
+        let axes = layout
+            .and_then(|layout| layout.require_shape()?.axes())
+            .map_err(|error| to_datafusion(error.in_column(field.name())))?;
         if let Some(shape) = &self.hints.shape {
-            let (order, dtype) = (if self.hints.order == Order::F { "F" } else { "C" }, self.hints.dtype.as_ref().map(ToString::to_string));
+            let (order, dtype) = (
+                if self.hints.order == Order::F { "F" } else { "C" },
+                self.hints.dtype.as_ref().map(ToString::to_string),
+            );
             return Ok(expr_fn::tensor(values, shape.sizes(), json!({ "order": order, "dtype": dtype })));
         }
         match axes {
             _ if self.hints.order == Order::F => plan_err!("--order F needs --shape"),
             // The names of stacked columns label the first mode.
             Some(axes) if matches!(self.columns, Columns::Wide(_)) => {
-                let numbers = axes.shape().sizes()[1..].iter().map(|&d| (1..=d).map(|index| index.to_string()).collect());
+                let numbers = axes.shape().sizes()[1..]
+                    .iter()
+                    .map(|&d| (1..=d).map(|index| index.to_string()).collect());
                 let labels = [sources.to_vec()].into_iter().chain(numbers).collect_vec();
                 Ok(expr_fn::tensor(values, axes.shape().sizes(), json!({ "labels": labels })))
             }

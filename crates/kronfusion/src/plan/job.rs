@@ -37,7 +37,9 @@ impl Batches {
         const STATE_BYTES: usize = 64 << 10;
         let config = context.session_config();
         let of_states = match context.memory_pool().memory_limit() {
-            MemoryLimit::Finite(limit) if self.grouped => Some((limit / (16 * config.target_partitions()) / STATE_BYTES).max(4)),
+            MemoryLimit::Finite(limit) if self.grouped => {
+                Some((limit / (16 * config.target_partitions()) / STATE_BYTES).max(4))
+            }
             _ => None,
         };
         self.rows.into_iter().chain(of_states).min().filter(|&rows| rows < config.batch_size())
@@ -88,7 +90,12 @@ impl Behaviour for Job {
         Self::new(self.slot.clone(), self.batches)
     }
 
-    fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, mut context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        input: &Arc<dyn ExecutionPlan>,
+        partition: usize,
+        mut context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let mut execution = lock(&self.current);
         if execution.partitions.is_empty() || execution.partitions.contains(&partition) {
             execution.partitions.clear();
@@ -136,5 +143,9 @@ impl Behaviour for Job {
 fn with_files(error: DataFusionError, plan: &Arc<dyn ExecutionPlan>) -> DataFusionError {
     let files: Vec<_> = super::scans(plan).iter().flat_map(|scan| scan.differing_shapes()).collect();
     let message = error.find_root().message().into_owned();
-    if files.is_empty() || !message.contains(kronfusion_core::SHAPES_DIFFER) { error } else { exec_datafusion_err!("{message} ({})", files.join(", ")) }
+    if files.is_empty() || !message.contains(kronfusion_core::SHAPES_DIFFER) {
+        error
+    } else {
+        exec_datafusion_err!("{message} ({})", files.join(", "))
+    }
 }

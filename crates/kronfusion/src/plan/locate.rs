@@ -24,13 +24,16 @@ use crate::table::TensorScanExec;
 /// The scan whose batches reach a node one by one and row for row, so that its last is the one at fault.
 fn feeding_scan(node: &Arc<dyn ExecutionPlan>) -> Option<&TensorScanExec> {
     let [input] = node.children()[..] else { return None };
-    let passes_on = input.is::<ProjectionExec>() || input.is::<Wrapper<Rows>>() && input.children()[0].is::<ProjectionExec>();
+    let passes_on = input.is::<ProjectionExec>()
+        || input.is::<Wrapper<Rows>>() && input.children()[0].is::<ProjectionExec>();
     input.downcast_ref().or_else(|| feeding_scan(input).filter(|_| passes_on))
 }
 
 /// Makes a node name the file and row of a malformed sample, if a scan feeds it.
 pub(super) fn wrap(node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
-    let streams = node.is::<ProjectionExec>() || node.is::<AggregateExec>() || node.is::<datafusion::physical_plan::filter::FilterExec>();
+    let streams = node.is::<ProjectionExec>()
+        || node.is::<AggregateExec>()
+        || node.is::<datafusion::physical_plan::filter::FilterExec>();
     if streams && feeding_scan(&node).is_some() { Wrapper::around(node, Rows) } else { node }
 }
 
@@ -48,7 +51,12 @@ impl Behaviour for Rows {
         Self
     }
 
-    fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        input: &Arc<dyn ExecutionPlan>,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let node = Arc::clone(input);
         let batches = input.execute(partition, context)?.map_err(move |error| {
             let place = feeding_scan(&node).and_then(|scan| scan.place(partition));
@@ -64,18 +72,32 @@ impl Behaviour for Rows {
 
 /// Whether a function in the node may be given only a selection of a batch's rows, and so count them differently.
 fn sees_some_rows(node: &Arc<dyn ExecutionPlan>) -> bool {
-    let filtered = node.downcast_ref::<AggregateExec>().is_some_and(|aggregate| aggregate.filter_expr().iter().any(Option::is_some));
+    let filtered = node
+        .downcast_ref::<AggregateExec>()
+        .is_some_and(|aggregate| aggregate.filter_expr().iter().any(Option::is_some));
     let conditional = node.apply_expressions(&mut |expr| {
-        let found = expr.exists(|expr| Ok(expr.is::<CaseExpr>() || expr.downcast_ref::<BinaryExpr>().is_some_and(|binary| binary.op().is_logic_operator())))?;
+        let found = expr.exists(|expr| {
+            Ok(expr.is::<CaseExpr>()
+                || expr.downcast_ref::<BinaryExpr>().is_some_and(|binary| binary.op().is_logic_operator()))
+        })?;
         Ok(if found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     });
     filtered || !matches!(conditional, Ok(TreeNodeRecursion::Continue))
 }
 
 /// Makes the final stage of an aggregate name the group whose cells make no tensor.
-pub(super) fn name_groups(node: Arc<dyn ExecutionPlan>, aggregate: &AggregateExec, slot: &RunSlot) -> Arc<dyn ExecutionPlan> {
+pub(super) fn name_groups(
+    node: Arc<dyn ExecutionPlan>,
+    aggregate: &AggregateExec,
+    slot: &RunSlot,
+) -> Arc<dyn ExecutionPlan> {
     let keys = aggregate.schema().fields().len() - aggregate.aggr_expr().len();
-    let columns = aggregate.aggr_expr().iter().positions(|call| call.fun().inner().is::<TensorAgg>()).map(|at| keys + at).collect_vec();
+    let columns = aggregate
+        .aggr_expr()
+        .iter()
+        .positions(|call| call.fun().inner().is::<TensorAgg>())
+        .map(|at| keys + at)
+        .collect_vec();
     if columns.is_empty() { node } else { Wrapper::around(node, Keys { slot: slot.clone(), keys, columns }) }
 }
 
@@ -89,10 +111,18 @@ struct Keys {
 impl Keys {
     fn check(&self, batch: RecordBatch) -> Result<RecordBatch> {
         let run = self.slot.get();
-        let Some((row, fault)) = self.columns.iter().find_map(|&at| TensorAgg::first_fault(batch.column(at), run.as_ref()?)) else {
+        let Some((row, fault)) =
+            self.columns.iter().find_map(|&at| TensorAgg::first_fault(batch.column(at), run.as_ref()?))
+        else {
             return Ok(batch);
         };
-        let key = |at: usize| format!(" {} = {}", batch.schema_ref().field(at).name(), array_value_to_string(batch.column(at), row).unwrap_or_default());
+        let key = |at: usize| {
+            format!(
+                " {} = {}",
+                batch.schema_ref().field(at).name(),
+                array_value_to_string(batch.column(at), row).unwrap_or_default()
+            )
+        };
         exec_err!("the sample{} {fault}", (0..self.keys).map(key).join(","))
     }
 }
@@ -108,7 +138,12 @@ impl Behaviour for Keys {
         self.clone()
     }
 
-    fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        input: &Arc<dyn ExecutionPlan>,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let keys = self.clone();
         let batches = input.execute(partition, context)?.map(move |batch| keys.check(batch?));
         Ok(Box::pin(RecordBatchStreamAdapter::new(input.schema(), batches)))

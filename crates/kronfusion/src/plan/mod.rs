@@ -16,9 +16,11 @@ use datafusion::error::Result;
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateOutputMode};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::Itertools;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
 use stock::{Tags, Untagged};
@@ -39,24 +41,46 @@ impl PhysicalOptimizerRule for TensorPlans {
         true
     }
 
-    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+    fn optimize(
+        &self,
+        plan: Arc<dyn ExecutionPlan>,
+        config: &ConfigOptions,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         // Operators gather rows into batches of this many, which for tensors could be gigabytes.
         let configured = config.execution.batch_size.get();
-        let batch_rows = scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
+        let batch_rows =
+            scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
         let (slot, mut bound, mut grouped) = (RunSlot::default(), false, false);
         let rewrite = |node: Arc<dyn ExecutionPlan>| {
             if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
                 return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
             }
-            let Some(aggregate) = node.downcast_ref::<AggregateExec>().filter(|node| node.aggr_expr().iter().any(|call| is_ours(call))) else {
-                return Ok(if calls_tensor_function(&node)? { Transformed::yes(locate::wrap(node)) } else { Transformed::no(node) });
+            let Some(aggregate) = node
+                .downcast_ref::<AggregateExec>()
+                .filter(|node| node.aggr_expr().iter().any(|call| is_ours(call)))
+            else {
+                return Ok(if calls_tensor_function(&node)? {
+                    Transformed::yes(locate::wrap(node))
+                } else {
+                    Transformed::no(node)
+                });
             };
             bound = true;
-            grouped |= !aggregate.group_expr().is_empty() && aggregate.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>());
+            grouped |= !aggregate.group_expr().is_empty()
+                && aggregate.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>());
             let raw = aggregate.mode().input_mode() == AggregateInputMode::Raw;
-            let untagged = aggregate.aggr_expr().iter().map(|call| Untagged::of(call, aggregate.input()).filter(|_| raw)).collect_vec();
-            let calls = aggregate.aggr_expr().iter().zip(&untagged).map(|(call, untagged)| bind(call, aggregate, &slot, untagged.as_ref()));
-            let mut node = locate::wrap(Arc::new(aggregate.with_new_aggr_exprs(calls.collect::<Result<Vec<_>>>()?)));
+            let untagged = aggregate
+                .aggr_expr()
+                .iter()
+                .map(|call| Untagged::of(call, aggregate.input()).filter(|_| raw))
+                .collect_vec();
+            let calls = aggregate
+                .aggr_expr()
+                .iter()
+                .zip(&untagged)
+                .map(|(call, untagged)| bind(call, aggregate, &slot, untagged.as_ref()));
+            let mut node =
+                locate::wrap(Arc::new(aggregate.with_new_aggr_exprs(calls.collect::<Result<Vec<_>>>()?)));
             if untagged.iter().any(Option::is_some) {
                 node = Wrapper::around(node, Tags::new(untagged.into_iter().flatten().collect()));
             }
@@ -66,8 +90,23 @@ impl PhysicalOptimizerRule for TensorPlans {
             Ok(Transformed::yes(node))
         };
         let plan = plan.transform_up(rewrite).data()?;
-        Ok(if bound || batch_rows.is_some() { Wrapper::around(plan, job::Job::new(slot, job::Batches { rows: batch_rows, grouped })) } else { plan })
+        if !bound && batch_rows.is_none() {
+            return Ok(plan);
+        }
+        let job = job::Job::new(slot, job::Batches { rows: batch_rows, grouped });
+        Ok(Wrapper::around(plan.transform_up(with_one_writer).data()?, job))
     }
+}
+
+/// Merges the inputs of a repartition, which in DataFusion 55 deadlocks when two of them spill at once
+/// (<https://github.com/apache/datafusion/issues/24883>). The inputs still run in parallel.
+fn with_one_writer(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
+    let shared = |node: &&RepartitionExec| {
+        !node.preserve_order() && node.input().output_partitioning().partition_count() > 1
+    };
+    let Some(repartition) = node.downcast_ref().filter(shared) else { return Ok(Transformed::no(node)) };
+    let merged = Arc::new(CoalescePartitionsExec::new(Arc::clone(repartition.input())));
+    Ok(Transformed::yes(Arc::new(RepartitionExec::try_new(merged, repartition.partitioning().clone())?)))
 }
 
 fn is_ours(call: &AggregateFunctionExpr) -> bool {
@@ -75,18 +114,31 @@ fn is_ours(call: &AggregateFunctionExpr) -> bool {
 }
 
 /// The same call, using the run in `slot`.
-fn bind(call: &Arc<AggregateFunctionExpr>, aggregate: &AggregateExec, slot: &RunSlot, untagged: Option<&Untagged>) -> Result<Arc<AggregateFunctionExpr>> {
+fn bind(
+    call: &Arc<AggregateFunctionExpr>,
+    aggregate: &AggregateExec,
+    slot: &RunSlot,
+    untagged: Option<&Untagged>,
+) -> Result<Arc<AggregateFunctionExpr>> {
     let function = call.fun().inner();
-    let estimator = function.downcast_ref::<Estimator>().map(|function| function.bind(slot, untagged.map(|untagged| Arc::clone(&untagged.field))));
-    let Some(bound) = estimator.or_else(|| Some(function.downcast_ref::<TensorAgg>()?.bind(slot))) else { return Ok(Arc::clone(call)) };
-    let builder = AggregateExprBuilder::new(Arc::new(bound), call.expressions()).schema(aggregate.input_schema()).alias(call.name());
+    let estimator = function
+        .downcast_ref::<Estimator>()
+        .map(|function| function.bind(slot, untagged.map(|untagged| Arc::clone(&untagged.field))));
+    let Some(bound) = estimator.or_else(|| Some(function.downcast_ref::<TensorAgg>()?.bind(slot))) else {
+        return Ok(Arc::clone(call));
+    };
+    let builder = AggregateExprBuilder::new(Arc::new(bound), call.expressions())
+        .schema(aggregate.input_schema())
+        .alias(call.name());
     let builder = builder.order_by(call.order_bys().to_vec()).with_distinct(call.is_distinct());
     Ok(Arc::new(builder.human_display(call.human_display().unwrap_or(call.name())).build()?))
 }
 
 fn calls_tensor_function(node: &Arc<dyn ExecutionPlan>) -> Result<bool> {
     let found = node.apply_expressions(&mut |expr| {
-        let ours = expr.exists(|expr| Ok(expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_tensor_function(call.fun()))))?;
+        let ours = expr.exists(|expr| {
+            Ok(expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_tensor_function(call.fun())))
+        })?;
         Ok(if ours { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     })?;
     Ok(found == TreeNodeRecursion::Stop)
@@ -98,6 +150,9 @@ fn scans(plan: &Arc<dyn ExecutionPlan>) -> Vec<&TensorScanExec> {
 }
 
 /// The first node from this one down, along single inputs, that `pick` takes.
-fn first_below<'a, T>(plan: &'a Arc<dyn ExecutionPlan>, pick: impl Fn(&'a Arc<dyn ExecutionPlan>) -> Option<T>) -> Option<T> {
+fn first_below<'a, T>(
+    plan: &'a Arc<dyn ExecutionPlan>,
+    pick: impl Fn(&'a Arc<dyn ExecutionPlan>) -> Option<T>,
+) -> Option<T> {
     std::iter::successors(Some(plan), |node| node.children().first().copied()).find_map(pick)
 }

@@ -61,8 +61,15 @@ impl Untagged {
 
     async fn recover(&self, context: &TaskContext) -> Result<()> {
         let store = context.runtime_env().object_store(&self.scan.object_store_url)?;
-        let files = self.scan.file_groups.iter().flat_map(|group| group.iter()).map(|file| &file.object_meta).unique_by(|meta| &meta.location);
-        let objects = files.map(|meta| Object::listed(self.scan.object_store_url.as_str(), &store, meta)).collect();
+        let files = self
+            .scan
+            .file_groups
+            .iter()
+            .flat_map(|group| group.iter())
+            .map(|file| &file.object_meta)
+            .unique_by(|meta| &meta.location);
+        let objects =
+            files.map(|meta| Object::listed(self.scan.object_store_url.as_str(), &store, meta)).collect();
         if let Some(field) = table::stored_field(objects, &self.column).await? {
             _ = self.field.set(field);
         }
@@ -98,7 +105,12 @@ impl Behaviour for Tags {
         self.clone()
     }
 
-    fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        input: &Arc<dyn ExecutionPlan>,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let (tags, node) = (self.clone(), Arc::clone(input));
         let batches = stream::once(async move {
             let recover = || async {

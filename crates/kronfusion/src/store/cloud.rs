@@ -43,7 +43,11 @@ fn connect(url: &Url, anonymous: bool) -> Result<Arc<dyn ObjectStore>> {
     use object_store::http::HttpBuilder;
     use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
 
-    let backoff = BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff: Duration::from_secs(4), base: 2.0 };
+    let backoff = BackoffConfig {
+        init_backoff: Duration::from_millis(50),
+        max_backoff: Duration::from_secs(4),
+        base: 2.0,
+    };
     let retry = RetryConfig { backoff, max_retries: 10, ..RetryConfig::default() };
     macro_rules! build {
         ($builder:expr, $key:expr) => {
@@ -59,15 +63,23 @@ fn connect(url: &Url, anonymous: bool) -> Result<Arc<dyn ObjectStore>> {
     macro_rules! cloud {
         ($builder:ident, $key:ident) => {{
             let builder = build!($builder::from_env(), $key::Client);
-            if anonymous { builder.with_skip_signature(true) } else { builder }.build().map(|store| Arc::new(store) as _)
+            if anonymous { builder.with_skip_signature(true) } else { builder }
+                .build()
+                .map(|store| Arc::new(store) as _)
         }};
     }
     let store = match url.scheme() {
         "s3" | "s3a" => cloud!(AmazonS3Builder, AmazonS3ConfigKey),
         "gs" => cloud!(GoogleCloudStorageBuilder, GoogleConfigKey),
         "az" | "azure" | "abfs" | "abfss" => cloud!(MicrosoftAzureBuilder, AzureConfigKey),
-        "http" | "https" => build!(HttpBuilder::new(), std::convert::identity).build().map(|store| Arc::new(store) as _),
-        other => return plan_err!("there is no store for {other}:// URLs; use s3://, gs://, az://, http:// or https://"),
+        "http" | "https" => {
+            build!(HttpBuilder::new(), std::convert::identity).build().map(|store| Arc::new(store) as _)
+        }
+        other => {
+            return plan_err!(
+                "there is no store for {other}:// URLs; use s3://, gs://, az://, http:// or https://"
+            );
+        }
     };
     store.map_err(|error| super::faults::explain(url.as_str(), &error))
 }

@@ -13,17 +13,27 @@ const SILENCE: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 8;
 
 /// Fails if one step of a request takes longer than a live connection would.
-pub(super) async fn in_time<T>(step: impl Future<Output = object_store::Result<T>>) -> object_store::Result<T> {
-    let silent = |elapsed| Error::Generic { store: "remote", source: Box::new(HttpError::new(HttpErrorKind::Timeout, elapsed)) };
+pub(super) async fn in_time<T>(
+    step: impl Future<Output = object_store::Result<T>>,
+) -> object_store::Result<T> {
+    let silent = |elapsed| Error::Generic {
+        store: "remote",
+        source: Box::new(HttpError::new(HttpErrorKind::Timeout, elapsed)),
+    };
     tokio::time::timeout(SILENCE, step).await.unwrap_or_else(|elapsed| Err(silent(elapsed)))
 }
 
 /// Repeats a read whose connection broke or went silent. object_store itself retries statuses and failures to connect.
-pub(super) async fn retrying<T, F: Future<Output = object_store::Result<T>>>(read: impl Fn() -> F) -> object_store::Result<T> {
+pub(super) async fn retrying<T, F: Future<Output = object_store::Result<T>>>(
+    read: impl Fn() -> F,
+) -> object_store::Result<T> {
     let mut attempt = 1;
     loop {
         match read().await {
-            Err(error) if attempt < ATTEMPTS && connection_fault(&error).is_some_and(|kind| kind != HttpErrorKind::Connect) => {
+            Err(error)
+                if attempt < ATTEMPTS
+                    && connection_fault(&error).is_some_and(|kind| kind != HttpErrorKind::Connect) =>
+            {
                 tokio::time::sleep(Duration::from_millis(20 << attempt)).await;
                 attempt += 1;
             }
@@ -53,12 +63,18 @@ pub(super) fn explain(place: &str, error: &Error) -> DataFusionError {
         Error::Precondition { .. } => "it was replaced while the job was running; run the job again".into(),
         _ if refused || matches!(error, Error::PermissionDenied { .. } | Error::Unauthenticated { .. }) => {
             let code = if code.is_empty() { String::new() } else { format!(" ({code})") };
-            format!("access was denied{code}; check the credentials in the environment, or use --anonymous for a public bucket")
+            format!(
+                "access was denied{code}; check the credentials in the environment, or use --anonymous for a public bucket"
+            )
         }
         _ => {
             let root = causes(error).last().map_or(text.clone(), ToString::to_string);
             let line = root.split(['<', '\n']).next().unwrap_or_default();
-            let line = line.split_whitespace().map(|word| word.split('?').next().unwrap_or_default()).chain([code]).join(" ");
+            let line = line
+                .split_whitespace()
+                .map(|word| word.split('?').next().unwrap_or_default())
+                .chain([code])
+                .join(" ");
             let line = line.trim_end_matches([' ', ':']);
             match connection_fault(error) {
                 Some(_) if text.contains("169.254.169.254") || text.contains("metadata.google") => {

@@ -41,7 +41,12 @@ impl Output {
     }
 
     /// `folder_of` is the extension of the parts, if the output is a folder.
-    async fn checked(ctx: &SessionContext, target: &str, overwrite: bool, folder_of: Option<&str>) -> Result<Self> {
+    async fn checked(
+        ctx: &SessionContext,
+        target: &str,
+        overwrite: bool,
+        folder_of: Option<&str>,
+    ) -> Result<Self> {
         let output = Self { place: Location::parse(&ctx.runtime_env(), target)?, overwrite };
         let Location { store, path, local, .. } = &output.place;
         let exists = match (local, folder_of) {
@@ -52,13 +57,22 @@ impl Output {
                 let files = files_below(local).map_err(|error| output.unwritable(error))?;
                 let foreign = |file: &&PathBuf| file.extension().is_none_or(|found| found != extension);
                 if let Some(file) = files.iter().find(foreign).filter(|_| overwrite) {
-                    return exec_err!("{target}: replacing it would remove {}, which is no part of a table; choose another folder", file.display());
+                    return exec_err!(
+                        "{target}: replacing it would remove {}, which is no part of a table; choose another folder",
+                        file.display()
+                    );
                 }
                 !files.is_empty()
             }
             (Some(local), _) => local.exists(),
-            (None, Some(_)) => return plan_err!("{target}: a folder on an object store cannot appear in one step; COPY to one file"),
-            (None, None) if target.ends_with('/') || path.is_root() => return plan_err!("{target}: give the name of an object to write"),
+            (None, Some(_)) => {
+                return plan_err!(
+                    "{target}: a folder on an object store cannot appear in one step; COPY to one file"
+                );
+            }
+            (None, None) if target.ends_with('/') || path.is_root() => {
+                return plan_err!("{target}: give the name of an object to write");
+            }
             (None, None) => output.place.head().await?.is_some(),
         };
         if exists && !overwrite {
@@ -81,11 +95,19 @@ impl Output {
 
     /// A hidden folder on the target's file system, which is removed when it is dropped.
     fn stage(&self) -> Result<TempDir> {
-        let parent = self.place.local.as_ref().and_then(|local| local.parent()).map_or_else(std::env::temp_dir, Path::to_owned);
+        let parent = self
+            .place
+            .local
+            .as_ref()
+            .and_then(|local| local.parent())
+            .map_or_else(std::env::temp_dir, Path::to_owned);
         if !parent.is_dir() {
             return Err(self.unwritable(format!("the folder {} does not exist", parent.display())));
         }
-        tempfile::Builder::new().prefix(".kronfusion-").tempdir_in(parent).map_err(|error| self.unwritable(error.kind()))
+        tempfile::Builder::new()
+            .prefix(".kronfusion-")
+            .tempdir_in(parent)
+            .map_err(|error| self.unwritable(error.kind()))
     }
 
     /// Writes the batches as one Parquet file. If the stream fails, nothing is written.
@@ -131,7 +153,9 @@ impl Output {
     async fn publish(self, staged: &Path) -> Result<()> {
         match &self.place.local {
             Some(local) => self.rename(staged, local).map_err(|error| match error.kind() {
-                io::ErrorKind::AlreadyExists | io::ErrorKind::DirectoryNotEmpty => exec_datafusion_err!("{}: {EXISTS}", self.place.name),
+                io::ErrorKind::AlreadyExists | io::ErrorKind::DirectoryNotEmpty => {
+                    exec_datafusion_err!("{}: {EXISTS}", self.place.name)
+                }
                 _ => self.unwritable(error),
             }),
             None => self.upload(staged).await,
@@ -189,7 +213,11 @@ impl Output {
     }
 
     async fn still_free(&self) -> Result<()> {
-        if !self.overwrite && self.place.head().await?.is_some() { exec_err!("{}: {EXISTS}", self.place.name) } else { Ok(()) }
+        if !self.overwrite && self.place.head().await?.is_some() {
+            exec_err!("{}: {EXISTS}", self.place.name)
+        } else {
+            Ok(())
+        }
     }
 
     async fn holds(&self, payload: &PutPayload) -> bool {
@@ -203,5 +231,6 @@ fn files_below(path: &Path) -> io::Result<Vec<PathBuf>> {
     if !path.symlink_metadata()?.is_dir() {
         return Ok(vec![path.into()]);
     }
-    fs::read_dir(path)?.try_fold(Vec::new(), |files, entry| Ok([files, files_below(&entry?.path())?].concat()))
+    fs::read_dir(path)?
+        .try_fold(Vec::new(), |files, entry| Ok([files, files_below(&entry?.path())?].concat()))
 }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt64Array};
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt64Array,
+};
 use datafusion::arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::runtime::SpawnedTask;
@@ -45,12 +47,22 @@ impl Reading {
     pub fn origins(&self, part: &Part) -> Result<(Arc<[usize]>, Arc<[Origin]>)> {
         let names = part.metadata.schema().fields().iter().enumerate().map(|(at, field)| (field.name(), at));
         let names: std::collections::HashMap<_, _> = names.collect();
-        let stored = self.schema.fields().iter().filter_map(|field| names.get(field.name()).copied()).sorted().collect_vec();
+        let stored = self
+            .schema
+            .fields()
+            .iter()
+            .filter_map(|field| names.get(field.name()).copied())
+            .sorted()
+            .collect_vec();
         let origin = |field: &datafusion::arrow::datatypes::FieldRef| {
             if let Some(at) = names.get(field.name()).and_then(|column| stored.binary_search(column).ok()) {
                 return Ok(Origin::Stored(at));
             }
-            let value = part.partitions.iter().rfind(|(key, _)| key == field.name()).and_then(|(_, value)| value.clone());
+            let value = part
+                .partitions
+                .iter()
+                .rfind(|(key, _)| key == field.name())
+                .and_then(|(_, value)| value.clone());
             Ok(Origin::Constant(match value {
                 Some(text) => ScalarValue::try_from_string(text, field.data_type())?,
                 None => ScalarValue::try_from(field.data_type())?,
@@ -94,13 +106,18 @@ impl Place {
 
     /// The share of the row group's bytes that the batch stands for.
     pub(super) fn stored_bytes(&self) -> u64 {
-        let upto = |row: usize| (u128::from(self.work.stored_bytes()) * row as u128 / self.work.selection.rows() as u128) as u64;
+        let upto = |row: usize| {
+            (u128::from(self.work.stored_bytes()) * row as u128 / self.work.selection.rows() as u128) as u64
+        };
         upto(self.rows.end) - upto(self.rows.start)
     }
 
     /// Narrows this to one row of the batch.
     pub fn row(mut self, row: usize) -> Self {
-        let row = self.kept.take().map_or(Some(row), |kept| kept.iter().positions(|kept| kept == Some(true)).nth(row));
+        let row = self
+            .kept
+            .take()
+            .map_or(Some(row), |kept| kept.iter().positions(|kept| kept == Some(true)).nth(row));
         if let Some(row) = row.and_then(|row| self.rows.clone().nth(row)) {
             self.rows = row..row + 1;
         }
@@ -116,8 +133,13 @@ impl Place {
 /// Rows count from 1.
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (first, last) = (self.work.rows_before.0 + self.rows.start + 1, self.work.rows_before.0 + self.rows.end);
-        if first == last { write!(f, "{}, row {first}", self.file()) } else { write!(f, "{}, rows {first} to {last}", self.file()) }
+        let (first, last) =
+            (self.work.rows_before.0 + self.rows.start + 1, self.work.rows_before.0 + self.rows.end);
+        if first == last {
+            write!(f, "{}, row {first}", self.file())
+        } else {
+            write!(f, "{}, rows {first} to {last}", self.file())
+        }
     }
 }
 
@@ -139,7 +161,11 @@ impl Cursor {
     }
 
     fn remote(work: &Work, held: &Arc<AtomicU64>) -> Arc<Remote> {
-        let chunks = work.selection.chunks().map(|(_, chunk)| chunk.byte_range()).map(|(start, length)| start..start + length);
+        let chunks = work
+            .selection
+            .chunks()
+            .map(|(_, chunk)| chunk.byte_range())
+            .map(|(start, length)| start..start + length);
         Arc::new(Remote::new(work.object.clone(), chunks, Arc::clone(held)))
     }
 
@@ -157,9 +183,19 @@ impl Cursor {
         let open = || async {
             let source = match &self.remote {
                 Some(remote) => Source::Remote(Arc::clone(remote)),
-                None => Source::Local(Arc::new(self.work.object.open().await?.ok_or_else(|| self.damaged("its store is not the file system"))?)),
+                None => Source::Local(Arc::new(
+                    self.work
+                        .object
+                        .open()
+                        .await?
+                        .ok_or_else(|| self.damaged("its store is not the file system"))?,
+                )),
             };
-            Ok::<_, DataFusionError>(Mutex::new(RowGroupReader::new(source, self.work.selection.clone(), self.work.batch_rows)))
+            Ok::<_, DataFusionError>(Mutex::new(RowGroupReader::new(
+                source,
+                self.work.selection.clone(),
+                self.work.batch_rows,
+            )))
         };
         self.reader.get_or_try_init(open).await?;
         // Decoding a local file here leaves its values in this core's cache for the operator above.
@@ -167,9 +203,15 @@ impl Cursor {
             self.decode()
         } else {
             let cursor = Arc::clone(self);
-            SpawnedTask::spawn_blocking(move || cursor.decode()).await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
+            SpawnedTask::spawn_blocking(move || cursor.decode())
+                .await
+                .map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
         };
-        decoded?.map(|(rows, arrays)| self.assemble(reading, Place { work: Arc::clone(&self.work), rows, kept: None }, &arrays)).transpose()
+        decoded?
+            .map(|(rows, arrays)| {
+                self.assemble(reading, Place { work: Arc::clone(&self.work), rows, kept: None }, &arrays)
+            })
+            .transpose()
     }
 
     fn damaged(&self, fault: impl fmt::Display) -> DataFusionError {
@@ -177,35 +219,58 @@ impl Cursor {
     }
 
     fn decode(&self) -> Result<Option<(std::ops::Range<usize>, Vec<ArrayRef>)>> {
-        let Some(mut reader) = self.reader.get().map(|reader| reader.lock().unwrap_or_else(PoisonError::into_inner)) else { return Ok(None) };
+        let Some(mut reader) =
+            self.reader.get().map(|reader| reader.lock().unwrap_or_else(PoisonError::into_inner))
+        else {
+            return Ok(None);
+        };
         let first = reader.rows_read();
         let explain = |error: kronfusion_arrow::Error| {
             let (text, name) = (error.to_string(), self.work.object.name());
             // A fault of the store has been through the parquet crate as text, and names the file already.
             match text.find(name) {
                 Some(at) => exec_datafusion_err!("{}", &text[at..]),
-                None => self.damaged(format!("row group {} is damaged ({text}); restore the file, or leave it out", self.work.selection.row_group + 1)),
+                None => self.damaged(format!(
+                    "row group {} is damaged ({text}); restore the file, or leave it out",
+                    self.work.selection.row_group + 1
+                )),
             }
         };
         Ok(reader.next().transpose().map_err(explain)?.map(|(rows, arrays)| (first..first + rows, arrays)))
     }
 
-    fn assemble(&self, reading: &Reading, mut place: Place, stored: &[ArrayRef]) -> Result<(RecordBatch, Place)> {
+    fn assemble(
+        &self,
+        reading: &Reading,
+        mut place: Place,
+        stored: &[ArrayRef],
+    ) -> Result<(RecordBatch, Place)> {
         let (rows, exact) = (place.rows.len(), CastOptions { safe: false, ..CastOptions::default() });
-        let columns = self.work.origins.iter().zip(reading.schema.fields()).enumerate().map(|(at, (origin, field))| match origin {
-            _ if reading.row_numbers == Some(at) => {
-                Ok(Arc::new(UInt64Array::from_iter_values(place.rows.clone().map(|row| (self.work.rows_before.1 + row) as u64))) as _)
-            }
-            Origin::Stored(at) => cast_with_options(&stored[*at], field.data_type(), &exact).map_err(|error| self.damaged(error)),
-            Origin::Constant(value) => value.to_array_of_size(rows),
-        });
+        let columns =
+            self.work.origins.iter().zip(reading.schema.fields()).enumerate().map(|(at, (origin, field))| {
+                match origin {
+                    _ if reading.row_numbers == Some(at) => Ok(Arc::new(UInt64Array::from_iter_values(
+                        place.rows.clone().map(|row| (self.work.rows_before.1 + row) as u64),
+                    )) as _),
+                    Origin::Stored(at) => cast_with_options(&stored[*at], field.data_type(), &exact)
+                        .map_err(|error| self.damaged(error)),
+                    Origin::Constant(value) => value.to_array_of_size(rows),
+                }
+            });
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        let batch = RecordBatch::try_new_with_options(Arc::clone(&reading.schema), columns.collect::<Result<_>>()?, &options)?;
+        let batch = RecordBatch::try_new_with_options(
+            Arc::clone(&reading.schema),
+            columns.collect::<Result<_>>()?,
+            &options,
+        )?;
         let Some(filter) = &reading.filter else { return Ok((batch.project(&reading.output)?, place)) };
-        let kept = filter.evaluate(&batch).and_then(|kept| kept.into_array(rows)).map_err(|error| match sample_error(&error) {
-            Some((_, message)) => place.blame(message),
-            None => error,
-        })?;
+        let kept =
+            filter.evaluate(&batch).and_then(|kept| kept.into_array(rows)).map_err(
+                |error| match sample_error(&error) {
+                    Some((_, message)) => place.blame(message),
+                    None => error,
+                },
+            )?;
         let kept = kept.as_boolean_opt().cloned().unwrap_or_else(|| BooleanArray::new_null(kept.len()));
         let batch = filter_record_batch(&batch.project(&reading.output)?, &kept)?;
         place.kept = Some(kept);

@@ -36,7 +36,8 @@ pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> R
 
 /// A column as some files have it, once they are known to agree on it.
 pub(crate) async fn stored_field(objects: Vec<Object>, column: &str) -> Result<Option<FieldRef>> {
-    let parts = part::read_all(objects.into_iter().map(|object| (object, String::new())).collect(), false).await?;
+    let parts =
+        part::read_all(objects.into_iter().map(|object| (object, String::new())).collect(), false).await?;
     Ok(schema::unite(&parts)?.fields().find(column).map(|(_, field)| Arc::clone(field)))
 }
 
@@ -68,8 +69,13 @@ impl ParquetTable {
 
     /// Adds a column that counts the rows through all files, by which a result can be put in their order.
     pub fn with_row_numbers(self, column: &str) -> Self {
-        let fields = self.schema.fields().iter().cloned().chain([Field::new(column, DataType::UInt64, false).into()]);
-        Self { row_numbers: Some(self.schema.fields().len()), schema: Arc::new(Schema::new(fields.collect_vec())), ..self }
+        let fields =
+            self.schema.fields().iter().cloned().chain([Field::new(column, DataType::UInt64, false).into()]);
+        Self {
+            row_numbers: Some(self.schema.fields().len()),
+            schema: Arc::new(Schema::new(fields.collect_vec())),
+            ..self
+        }
     }
 
     /// The number of files.
@@ -114,16 +120,34 @@ impl TableProvider for ParquetTable {
     /// The scan applies filters itself. A filter above it would gather tensors into large batches.
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
         let support = |filter: &&Expr| {
-            let subquery = filter.exists(|expr| Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_))))?;
-            Ok(if subquery || filter.is_volatile() { TableProviderFilterPushDown::Unsupported } else { TableProviderFilterPushDown::Exact })
+            let subquery = filter.exists(|expr| {
+                Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_)))
+            })?;
+            Ok(if subquery || filter.is_volatile() {
+                TableProviderFilterPushDown::Unsupported
+            } else {
+                TableProviderFilterPushDown::Exact
+            })
         };
         filters.iter().map(support).collect()
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, filters: &[Expr], _limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         let output = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
-        let filtered = filters.iter().flat_map(Expr::column_refs).map(|column| self.schema.index_of(column.name()));
-        let columns: Vec<usize> = output.iter().copied().map(Ok).chain(filtered).process_results(|all| all.sorted().dedup().collect())?;
+        let filtered =
+            filters.iter().flat_map(Expr::column_refs).map(|column| self.schema.index_of(column.name()));
+        let columns: Vec<usize> = output
+            .iter()
+            .copied()
+            .map(Ok)
+            .chain(filtered)
+            .process_results(|all| all.sorted().dedup().collect())?;
         let schema = Arc::new(self.schema.project(&columns)?);
         let compile = |filter: Expr| -> Result<Arc<dyn PhysicalExpr>> {
             let filter = datafusion::logical_expr::expr_rewriter::unnormalize_col(filter);

@@ -27,7 +27,12 @@ pub(super) struct Part {
 
 impl Part {
     pub fn rows(&self) -> usize {
-        self.metadata.metadata().row_groups().iter().map(|group| group.num_rows() as usize).fold(0, usize::saturating_add)
+        self.metadata
+            .metadata()
+            .row_groups()
+            .iter()
+            .map(|group| group.num_rows() as usize)
+            .fold(0, usize::saturating_add)
     }
 }
 
@@ -37,19 +42,29 @@ pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<
     for input in inputs {
         let location = Location::parse(runtime, input)?;
         let objects = location.objects(runtime).await?;
-        let logged = |below: &str| below.split('/').any(|name| ["_delta_log", ".hoodie"].contains(&name) || name.ends_with(".metadata.json"));
+        let logged = |below: &str| {
+            below
+                .split('/')
+                .any(|name| ["_delta_log", ".hoodie"].contains(&name) || name.ends_with(".metadata.json"))
+        };
         if objects.iter().any(|(_, below)| logged(below)) {
             return exec_err!(
                 "{input} is a Delta, Hudi or Iceberg table, whose folder also holds rows that were deleted; \
                  export it to plain Parquet, or name its current files"
             );
         }
-        let (exists, before) = (!objects.is_empty() || location.local.is_some_and(|local| local.exists()), parts.len());
+        let (exists, before) =
+            (!objects.is_empty() || location.local.is_some_and(|local| local.exists()), parts.len());
         // The shell expands data/site=* to several inputs, whose own names then hold the partition.
         let several = inputs.len() > 1;
-        parts.extend(read_all(objects.into_iter().filter(|(_, below)| !is_marker(below)).collect(), several).await?);
+        parts.extend(
+            read_all(objects.into_iter().filter(|(_, below)| !is_marker(below)).collect(), several).await?,
+        );
         if parts.len() == before {
-            return exec_err!("{input}: {}", if exists { "there is no Parquet file in it" } else { "it does not exist" });
+            return exec_err!(
+                "{input}: {}",
+                if exists { "there is no Parquet file in it" } else { "it does not exist" }
+            );
         }
     }
     Ok(parts)
@@ -63,7 +78,8 @@ pub(super) async fn read_all(objects: Vec<(Object, String)>, whole_names: bool) 
 
 /// Whether a path is one that writers use for their own bookkeeping, such as `_SUCCESS` or `.part-0.crc`.
 fn is_marker(below: &str) -> bool {
-    below.ends_with("$folder$") || below.split('/').any(|name| name.starts_with('.') || name.starts_with('_') && !name.contains('='))
+    below.ends_with("$folder$")
+        || below.split('/').any(|name| name.starts_with('.') || name.starts_with('_') && !name.contains('='))
 }
 
 /// `None` for a file in a folder that neither by its name nor by its first bytes is Parquet, such as a README.
@@ -76,7 +92,11 @@ async fn read(object: Object, below: String, whole_name: bool) -> Result<Option<
             let named = match extension {
                 Some(extension) => ["parquet", "parq", "pq"].contains(&extension),
                 // Hive numbers its parts and gives them no extension. A store's empty object for a folder has no such name.
-                None => below.is_empty() || name.starts_with("part") || name.starts_with(|c: char| c.is_ascii_digit()) && name.contains('_'),
+                None => {
+                    below.is_empty()
+                        || name.starts_with("part")
+                        || name.starts_with(|c: char| c.is_ascii_digit()) && name.contains('_')
+                }
             };
             if !named && (object.size() < 4 || object.read(0..4).await? != b"PAR1"[..]) {
                 return Ok(None);
@@ -87,8 +107,13 @@ async fn read(object: Object, below: String, whole_name: bool) -> Result<Option<
     let mut folders = if whole_name { object.name() } else { &below }.split('/');
     folders.next_back();
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let value = |text: &str| Some(decode(text)).filter(|text| !["__HIVE_DEFAULT_PARTITION__", "NULL"].contains(&text.as_str()));
-    let partitions = folders.filter_map(|folder| folder.split_once('=')).map(|(key, text)| (decode(key), value(text))).collect();
+    let value = |text: &str| {
+        Some(decode(text)).filter(|text| !["__HIVE_DEFAULT_PARTITION__", "NULL"].contains(&text.as_str()))
+    };
+    let partitions = folders
+        .filter_map(|folder| folder.split_once('='))
+        .map(|(key, text)| (decode(key), value(text)))
+        .collect();
     Ok(Some(Part { object, metadata, partitions }))
 }
 
@@ -113,16 +138,24 @@ async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata, String>> 
     if length > tail.len() {
         tail = object.read(size - length as u64..size).await?;
     }
-    let decode = || arrow_metadata(ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?);
-    let decoded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(decode));
-    let metadata = match decoded.map_err(|_| exec_datafusion_err!("{}: its footer is damaged", object.name()))? {
-        Ok(metadata) => metadata,
-        Err(error) => return Ok(Err(format!("its footer is damaged ({error})"))),
+    let decode = || {
+        arrow_metadata(ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?)
     };
+    let decoded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(decode));
+    let metadata =
+        match decoded.map_err(|_| exec_datafusion_err!("{}: its footer is damaged", object.name()))? {
+            Ok(metadata) => metadata,
+            Err(error) => return Ok(Err(format!("its footer is damaged ({error})"))),
+        };
     let inside = |chunk: &parquet::file::metadata::ColumnChunkMetaData| {
-        let (start, length) = (chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()), chunk.compressed_size());
+        let (start, length) =
+            (chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()), chunk.compressed_size());
         start >= 0 && length >= 0 && start as u64 + length as u64 <= size
     };
-    let sound = metadata.metadata().row_groups().iter().all(|group| group.num_rows() >= 0 && group.columns().iter().all(inside));
+    let sound = metadata
+        .metadata()
+        .row_groups()
+        .iter()
+        .all(|group| group.num_rows() >= 0 && group.columns().iter().all(inside));
     Ok(if sound { Ok(metadata) } else { Err("its footer points outside the file".into()) })
 }

@@ -42,14 +42,21 @@ struct State {
 impl Queue {
     /// `decoding` is what all partitions hold while they decode.
     pub fn new(works: &[Arc<Work>], decoding: usize, context: &TaskContext) -> Self {
-        let limit = if let MemoryLimit::Finite(limit) = context.memory_pool().memory_limit() { limit } else { usize::MAX };
-        let remote: u64 = works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes()).sum();
+        let limit = if let MemoryLimit::Finite(limit) = context.memory_pool().memory_limit() {
+            limit
+        } else {
+            usize::MAX
+        };
+        let remote: u64 =
+            works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes()).sum();
         let read_ahead = remote.min(READ_AHEAD.min(limit / 4) as u64);
         // Operators that can spill give way to what a scan cannot do without.
         let memory = MemoryConsumer::new("TensorScanExec").register(context.memory_pool());
         memory.grow((decoding + read_ahead as usize).min(limit / 3));
         let progress = context.session_config().get_extension::<Progress>();
-        progress.iter().for_each(|progress| progress.begin_scan(works.iter().map(|work| work.stored_bytes()).sum()));
+        progress
+            .iter()
+            .for_each(|progress| progress.begin_scan(works.iter().map(|work| work.stored_bytes()).sum()));
         let state = Mutex::new(State { waiting: works.iter().cloned().collect(), ..State::default() });
         Self { state, held: Arc::default(), read_ahead, progress, _memory: memory }
     }
@@ -70,7 +77,8 @@ impl Queue {
             state.open.retain(|cursor| cursor.unclaimed() > 0);
             let next = state.ready.pop_front().or_else(|| self.next_cursor(&mut state.waiting));
             state.open.extend(next.clone());
-            next.or_else(|| state.open.iter().max_by_key(|cursor| cursor.unclaimed()).cloned()).filter(|cursor| cursor.claim())
+            next.or_else(|| state.open.iter().max_by_key(|cursor| cursor.unclaimed()).cloned())
+                .filter(|cursor| cursor.claim())
         });
         self.fetch_ahead(state);
         cursor
@@ -81,9 +89,12 @@ impl Queue {
     }
 
     fn fetch_ahead(&self, state: &mut State) {
-        let read_ahead = |cursor: &Arc<Cursor>| cursor.remote.as_ref().is_some_and(|remote| remote.read_ahead());
+        let read_ahead =
+            |cursor: &Arc<Cursor>| cursor.remote.as_ref().is_some_and(|remote| remote.read_ahead());
         while self.held.load(Relaxed) < self.read_ahead {
-            if state.open.iter().filter(|cursor| read_ahead(cursor)).count() > 0 || state.ready.iter().any(read_ahead) {
+            if state.open.iter().filter(|cursor| read_ahead(cursor)).count() > 0
+                || state.ready.iter().any(read_ahead)
+            {
                 continue;
             }
             let room = state.ready.len() < ROW_GROUPS_AHEAD;
@@ -95,15 +106,26 @@ impl Queue {
     /// Notes a batch that a partition is about to yield.
     pub fn record(&self, partition: usize, batch: &RecordBatch, place: Place) {
         self.progress.iter().for_each(|progress| progress.advance(place.stored_bytes()));
-        let columns = batch.schema_ref().fields().iter().zip(batch.columns()).filter(|_| place.rows.start == 0 && batch.num_rows() > 0);
-        let untagged = columns.filter(|(field, _)| Layout::could_hold(field.data_type()) && Tag::of(field).is_ok_and(|tag| tag.stored_shape.is_none()));
+        let columns = batch
+            .schema_ref()
+            .fields()
+            .iter()
+            .zip(batch.columns())
+            .filter(|_| place.rows.start == 0 && batch.num_rows() > 0);
+        let untagged = columns.filter(|(field, _)| {
+            Layout::could_hold(field.data_type())
+                && Tag::of(field).is_ok_and(|tag| tag.stored_shape.is_none())
+        });
         let shapes = untagged.filter_map(|(field, column)| {
-            let run = Layout::new(field, Hints::default()).ok()?.read(&column.slice(0, 1)).ok()?.runs.pop()?;
+            let run =
+                Layout::new(field, Hints::default()).ok()?.read(&column.slice(0, 1)).ok()?.runs.pop()?;
             Some((field.name().clone(), run.axes.shape().clone(), place.file().to_owned()))
         });
         let (shapes, state) = (shapes.collect_vec(), &mut *self.state());
         for seen in shapes {
-            if state.shapes.len() < 100 && !state.shapes.iter().any(|known| (&known.0, &known.1) == (&seen.0, &seen.1)) {
+            if state.shapes.len() < 100
+                && !state.shapes.iter().any(|known| (&known.0, &known.1) == (&seen.0, &seen.1))
+            {
                 state.shapes.push(seen);
             }
         }
@@ -117,7 +139,8 @@ impl Queue {
     /// Which file has which shape, for the columns that were seen to have several.
     pub fn differing_shapes(&self) -> Vec<String> {
         let shapes = &self.state().shapes;
-        let differing = shapes.iter().filter(|(column, ..)| shapes.iter().filter(|other| other.0 == *column).count() > 1);
+        let differing =
+            shapes.iter().filter(|(column, ..)| shapes.iter().filter(|other| other.0 == *column).count() > 1);
         differing.take(4).map(|(_, shape, file)| format!("{file} has {shape}")).collect()
     }
 }

@@ -67,12 +67,17 @@ impl Remote {
         let (mut windows, mut shares) = (Vec::new(), Vec::new());
         for chunk in joined {
             for (earlier, start) in chunk.clone().step_by(WINDOW as usize).enumerate() {
-                windows.push(Window { range: start..chunk.end.min(start + WINDOW), earlier, content: Mutex::new(Content::Absent) });
+                windows.push(Window {
+                    range: start..chunk.end.min(start + WINDOW),
+                    earlier,
+                    content: Mutex::new(Content::Absent),
+                });
                 shares.push((start - chunk.start) as f64 / (chunk.end - chunk.start) as f64);
             }
         }
         // All columns are read in step, so a window is needed when its share of its chunk has been read.
-        let unrequested = (0..windows.len()).sorted_by(|&a, &b| shares[a].total_cmp(&shares[b])).rev().collect();
+        let unrequested =
+            (0..windows.len()).sorted_by(|&a, &b| shares[a].total_cmp(&shares[b])).rev().collect();
         Self { object, windows, unrequested: Mutex::new(unrequested), held, runtime: Handle::current() }
     }
 
@@ -80,12 +85,16 @@ impl Remote {
     pub fn read_ahead(&self) -> bool {
         let next = self.unrequested.lock().unwrap_or_else(PoisonError::into_inner).pop();
         // A window that is locked is being waited for, and so was asked for.
-        next.inspect(|&at| self.windows[at].content.try_lock().iter_mut().for_each(|content| self.request(at, content))).is_some()
+        next.inspect(|&at| {
+            self.windows[at].content.try_lock().iter_mut().for_each(|content| self.request(at, content))
+        })
+        .is_some()
     }
 
     fn request(&self, at: usize, content: &mut Content) {
         if matches!(content, Content::Absent) {
-            let (object, range, _runtime) = (self.object.clone(), self.windows[at].range.clone(), self.runtime.enter());
+            let (object, range, _runtime) =
+                (self.object.clone(), self.windows[at].range.clone(), self.runtime.enter());
             self.held.fetch_add(self.windows[at].bytes(), Relaxed);
             *content = Content::Coming(SpawnedTask::spawn(async move { object.read(range).await }));
         }
@@ -101,9 +110,15 @@ impl Remote {
     fn from(&self, start: u64) -> Result<Bytes, ParquetError> {
         let at = self.windows.partition_point(|window| window.range.end <= start);
         let window = self.windows.get(at).filter(|window| window.range.contains(&start));
-        let window = window.ok_or_else(|| ParquetError::EOF("a page runs past the end of its column".into()))?;
+        let window =
+            window.ok_or_else(|| ParquetError::EOF("a page runs past the end of its column".into()))?;
         // A page header may straddle two windows, so the one just before stays.
-        self.windows[at - window.earlier..at].iter().rev().skip(1).take(2).for_each(|window| self.release(window));
+        self.windows[at - window.earlier..at]
+            .iter()
+            .rev()
+            .skip(1)
+            .take(2)
+            .for_each(|window| self.release(window));
         self.unrequested.lock().unwrap_or_else(PoisonError::into_inner).retain(|&other| other != at);
         let mut content = window.content();
         self.request(at, &mut content);
@@ -113,7 +128,9 @@ impl Remote {
             *content = Content::Here(fetched?.map_err(|error| ParquetError::External(error.into()))?);
         }
         match &*content {
-            Content::Here(bytes) if !bytes.is_empty() => Ok(bytes.slice((start - window.range.start) as usize..)),
+            Content::Here(bytes) if !bytes.is_empty() => {
+                Ok(bytes.slice((start - window.range.start) as usize..))
+            }
             _ => Err(ParquetError::General("an earlier read failed".into())),
         }
     }
@@ -147,7 +164,9 @@ impl ChunkReader for Source {
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
         Ok(match self {
             Self::Local(file) => Box::new(file.get_read(start)?),
-            Self::Remote(remote) => Box::new(Following { bytes: remote.from(start)?, remote: Arc::clone(remote), at: start }),
+            Self::Remote(remote) => {
+                Box::new(Following { bytes: remote.from(start)?, remote: Arc::clone(remote), at: start })
+            }
         })
     }
 

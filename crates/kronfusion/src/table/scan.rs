@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{ScalarValue, Statistics};
-use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter};
+use datafusion::datasource::physical_plan::parquet::{
+    ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter,
+};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::{Column, lit};
@@ -16,9 +18,13 @@ use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, conjunction
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
-use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet,
+};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs,
+};
 use datafusion::prelude::SessionConfig;
 use futures::stream;
 use itertools::Itertools;
@@ -53,7 +59,8 @@ impl TensorScanExec {
             let kept = prune(part, &reading, &origins)?;
             let mut file_rows = 0;
             for row_group in 0..part.metadata.metadata().num_row_groups() {
-                let selection = Selection { metadata: part.metadata.clone(), row_group, columns: Arc::clone(&columns) };
+                let selection =
+                    Selection { metadata: part.metadata.clone(), row_group, columns: Arc::clone(&columns) };
                 let (rows, rows_before) = (selection.rows(), (file_rows, table_rows));
                 (file_rows, table_rows) = (file_rows + rows, table_rows + rows);
                 if rows == 0 || kept.binary_search(&row_group).is_err() {
@@ -62,17 +69,40 @@ impl TensorScanExec {
                 }
                 let bytes = (columns.len() << 14).clamp(BATCH_BYTES, WIDE_BATCH_BYTES);
                 let batch_rows = (bytes / selection.row_bytes().max(1)).clamp(1, config.batch_size());
-                works.push(Arc::new(Work { object: part.object.clone(), selection, origins: Arc::clone(&origins), batch_rows, rows_before }));
+                works.push(Arc::new(Work {
+                    object: part.object.clone(),
+                    selection,
+                    origins: Arc::clone(&origins),
+                    batch_rows,
+                    rows_before,
+                }));
             }
         }
         // A small table keeps the order of its rows.
         let rows: usize = works.iter().map(|work| work.selection.rows()).sum();
-        let partitions = if works.iter().all(|work| rows <= work.batch_rows) { 1 } else { config.target_partitions() };
-        let (schema, partitions) = (Arc::new(reading.schema.project(&reading.output)?), Partitioning::UnknownPartitioning(partitions));
-        let properties = PlanProperties::new(EquivalenceProperties::new(schema), partitions, EmissionType::Incremental, Boundedness::Bounded);
+        let partitions =
+            if works.iter().all(|work| rows <= work.batch_rows) { 1 } else { config.target_partitions() };
+        let (schema, partitions) = (
+            Arc::new(reading.schema.project(&reading.output)?),
+            Partitioning::UnknownPartitioning(partitions),
+        );
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            partitions,
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
         let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
         let (metrics, queue) = Default::default();
-        Ok(Self { name: name.into(), works: works.into(), pruned, reading: Arc::new(reading), properties, metrics, queue })
+        Ok(Self {
+            name: name.into(),
+            works: works.into(),
+            pruned,
+            reading: Arc::new(reading),
+            properties,
+            metrics,
+            queue,
+        })
     }
 
     /// The fewest rows that fill a batch, which operators above should not exceed by much.
@@ -99,9 +129,24 @@ impl TensorScanExec {
         let mut current = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         let queue = current.take().filter(|queue| queue.join(partition)).unwrap_or_else(|| {
             // A batch, and of each column a stored and a decoded page and a dictionary.
-            let pages = |work: &Work| work.selection.chunks().map(|(_, chunk)| (chunk.uncompressed_size() as usize).min(3 << 20)).sum::<usize>();
-            let most = self.works.iter().map(|work| work.batch_rows.saturating_mul(work.selection.row_bytes()).saturating_add(pages(work))).max();
-            let queue = Queue::new(&self.works, most.unwrap_or(0).saturating_mul(self.properties.partitioning.partition_count()), context);
+            let pages = |work: &Work| {
+                work.selection
+                    .chunks()
+                    .map(|(_, chunk)| (chunk.uncompressed_size() as usize).min(3 << 20))
+                    .sum::<usize>()
+            };
+            let most = self
+                .works
+                .iter()
+                .map(|work| {
+                    work.batch_rows.saturating_mul(work.selection.row_bytes()).saturating_add(pages(work))
+                })
+                .max();
+            let queue = Queue::new(
+                &self.works,
+                most.unwrap_or(0).saturating_mul(self.properties.partitioning.partition_count()),
+                context,
+            );
             queue.join(partition);
             Arc::new(queue)
         });
@@ -115,9 +160,15 @@ fn prune(part: &Part, reading: &Reading, origins: &[Origin]) -> Result<Vec<usize
     let mut conditions = Vec::new();
     for condition in reading.filter.iter().flat_map(split_conjunction) {
         // Statistics are in the file's type, and leave out NaN, which SQL orders above every number.
-        let comparable = |column: &Column| match (&origins[column.index()], reading.schema.field(column.index()).data_type()) {
+        let comparable = |column: &Column| match (
+            &origins[column.index()],
+            reading.schema.field(column.index()).data_type(),
+        ) {
             (Origin::Constant(_), _) => reading.row_numbers != Some(column.index()),
-            (_, data_type) => !data_type.is_floating() && schema.field_with_name(column.name()).is_ok_and(|field| field.data_type() == data_type),
+            (_, data_type) => {
+                !data_type.is_floating()
+                    && schema.field_with_name(column.name()).is_ok_and(|field| field.data_type() == data_type)
+            }
         };
         if !collect_columns(condition).iter().all(comparable) {
             continue;
@@ -129,7 +180,8 @@ fn prune(part: &Part, reading: &Reading, origins: &[Origin]) -> Result<Vec<usize
                 None => Transformed::no(expr),
             })
         };
-        let condition = PhysicalExprSimplifier::new(schema).simplify(Arc::clone(condition).transform_up(in_file).data()?)?;
+        let condition = PhysicalExprSimplifier::new(schema)
+            .simplify(Arc::clone(condition).transform_up(in_file).data()?)?;
         let constant = condition.downcast_ref::<datafusion::physical_expr::expressions::Literal>();
         if constant.is_some_and(|constant| *constant.value() != ScalarValue::Boolean(Some(true))) {
             return Ok(Vec::new());
@@ -137,7 +189,9 @@ fn prune(part: &Part, reading: &Reading, origins: &[Origin]) -> Result<Vec<usize
         conditions.push(condition);
     }
     let mut kept = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(groups.len()));
-    if let Some(predicate) = conjunction_opt(conditions).and_then(|all| PruningPredicateBuilder::new().with_file_schema(Arc::clone(schema)).build(all)) {
+    if let Some(predicate) = conjunction_opt(conditions)
+        .and_then(|all| PruningPredicateBuilder::new().with_file_schema(Arc::clone(schema)).build(all))
+    {
         let metrics = ParquetFileMetrics::new(0, "", &ExecutionPlanMetricsSet::new());
         kept.prune_by_statistics(schema, part.metadata.parquet_schema(), groups, &predicate, &metrics);
     }
@@ -152,10 +206,20 @@ impl fmt::Debug for TensorScanExec {
 
 impl DisplayAs for TensorScanExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (prefix, separator) = if format == DisplayFormatType::TreeRender { ("", "\n") } else { ("TensorScanExec: ", ", ") };
-        let columns = self.properties.eq_properties.schema().fields().iter().map(|field| field.name()).join(", ");
-        let facts = [format!("input={}", self.name), format!("columns=[{columns}]"), format!("row_groups={}", self.works.len())];
-        let filter = self.reading.filter.iter().flat_map(|filter| [format!("pruned={}", self.pruned), format!("filter={filter}")]);
+        let (prefix, separator) =
+            if format == DisplayFormatType::TreeRender { ("", "\n") } else { ("TensorScanExec: ", ", ") };
+        let columns =
+            self.properties.eq_properties.schema().fields().iter().map(|field| field.name()).join(", ");
+        let facts = [
+            format!("input={}", self.name),
+            format!("columns=[{columns}]"),
+            format!("row_groups={}", self.works.len()),
+        ];
+        let filter = self
+            .reading
+            .filter
+            .iter()
+            .flat_map(|filter| [format!("pruned={}", self.pruned), format!("filter={filter}")]);
         write!(f, "{prefix}{}", facts.into_iter().chain(filter).format(separator))
     }
 }
@@ -173,7 +237,10 @@ impl ExecutionPlan for TensorScanExec {
         Vec::new()
     }
 
-    fn apply_expressions(&self, f: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
         self.reading.filter.as_ref().map_or(Ok(TreeNodeRecursion::Continue), f)
     }
 
@@ -189,18 +256,34 @@ impl ExecutionPlan for TensorScanExec {
         Some(self.metrics.clone_inner())
     }
 
-    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
-        let (rows, bytes) = self.works.iter().map(|work| (work.selection.rows(), work.stored_bytes() as usize)).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
+    fn statistics_from_inputs(
+        &self,
+        _: &[Arc<Statistics>],
+        args: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
+        let (rows, bytes) = self
+            .works
+            .iter()
+            .map(|work| (work.selection.rows(), work.stored_bytes() as usize))
+            .fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
         let exact = self.reading.filter.is_none() && args.partition().is_none();
         let num_rows = if exact { Precision::Exact(rows) } else { Precision::Inexact(rows) };
-        Ok(Arc::new(Statistics { num_rows, total_byte_size: Precision::Inexact(bytes), ..Statistics::new_unknown(&self.schema()) }))
+        Ok(Arc::new(Statistics {
+            num_rows,
+            total_byte_size: Precision::Inexact(bytes),
+            ..Statistics::new_unknown(&self.schema())
+        }))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (queue, reading) = (self.join(partition, &context), Arc::clone(&self.reading));
-        let metrics = (BaselineMetrics::new(&self.metrics, partition), MetricBuilder::new(&self.metrics).counter("bytes_scanned", partition));
+        let metrics = (
+            BaselineMetrics::new(&self.metrics, partition),
+            MetricBuilder::new(&self.metrics).counter("bytes_scanned", partition),
+        );
         let next = move |mut own: Option<Arc<Cursor>>| {
-            let (queue, reading, (baseline, scanned)) = (Arc::clone(&queue), Arc::clone(&reading), metrics.clone());
+            let (queue, reading, (baseline, scanned)) =
+                (Arc::clone(&queue), Arc::clone(&reading), metrics.clone());
             async move {
                 while let Some(cursor) = queue.claim(own.take()) {
                     let Some((batch, place)) = cursor.read(&reading).await? else { break };
@@ -216,6 +299,9 @@ impl ExecutionPlan for TensorScanExec {
                 Ok(None)
             }
         };
-        Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(self.schema(), stream::try_unfold(None, next)))))
+        Ok(make_cooperative(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            stream::try_unfold(None, next),
+        ))))
     }
 }

@@ -33,26 +33,39 @@ pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
                 return exec_err!("{}: it has two columns named \"{}\"", part.object.name(), field.name());
             }
             let (name, a, b) = (field.name(), first.object.name(), part.object.name());
-            *known = unite_fields(known, &plain(field)).map_err(|fault| exec_datafusion_err!("column \"{name}\" of {a} and of {b}: {fault}"))?;
+            *known = unite_fields(known, &plain(field))
+                .map_err(|fault| exec_datafusion_err!("column \"{name}\" of {a} and of {b}: {fault}"))?;
             *count += 1;
         }
     }
     // Filling in NULL for a column of samples would skip a whole part without a word.
     let holds_samples = |field: &Field| Layout::could_hold(field.data_type()) || Grams::is(field.data_type());
-    for (field, first, _) in fields.iter().filter(|(field, _, count)| *count < filled.len() && holds_samples(field)) {
-        if let Some(part) = filled.iter().find(|part| part.metadata.schema().column_with_name(field.name()).is_none()) {
+    for (field, first, _) in
+        fields.iter().filter(|(field, _, count)| *count < filled.len() && holds_samples(field))
+    {
+        if let Some(part) =
+            filled.iter().find(|part| part.metadata.schema().column_with_name(field.name()).is_none())
+        {
             let (name, has, lacks) = (field.name(), first.object.name(), part.object.name());
-            return exec_err!("{lacks} has no column \"{name}\", which {has} has; leave out the files of other tables");
+            return exec_err!(
+                "{lacks} has no column \"{name}\", which {has} has; leave out the files of other tables"
+            );
         }
     }
-    let keys = parts.iter().flat_map(|part| &part.partitions).map(|(key, _)| key).unique().filter(|key| !places.contains_key(key.as_str()));
+    let keys = parts
+        .iter()
+        .flat_map(|part| &part.partitions)
+        .map(|(key, _)| key)
+        .unique()
+        .filter(|key| !places.contains_key(key.as_str()));
     let keys = keys.map(|key| Field::new(key, partition_type(parts, key), true)).collect_vec();
     Ok(Schema::new(fields.into_iter().map(|(field, ..)| field).chain(keys).collect_vec()))
 }
 
 /// Nullable, and without a dictionary.
 fn plain(field: &Field) -> Field {
-    let data_type = if let DataType::Dictionary(_, values) = field.data_type() { values } else { field.data_type() };
+    let data_type =
+        if let DataType::Dictionary(_, values) = field.data_type() { values } else { field.data_type() };
     field.clone().with_nullable(true).with_data_type(data_type.clone())
 }
 
@@ -67,24 +80,36 @@ fn unite_fields(a: &Field, b: &Field) -> Result<Field, String> {
     let rounding = |field: &Field| Layout::new(field, Hints::default()).ok()?.rounding();
     let mut united = a.clone().with_data_type(unite_types(a.data_type(), b.data_type())?);
     // Labels that only a later part has would otherwise never be compared with those of the next.
-    b.metadata().iter().for_each(|(key, value)| _ = united.metadata_mut().entry(key.clone()).or_insert_with(|| value.clone()));
+    b.metadata().iter().for_each(|(key, value)| {
+        _ = united.metadata_mut().entry(key.clone()).or_insert_with(|| value.clone())
+    });
     Ok(tensor::with_rounding(united, rounding(a).zip(rounding(b)).map(|(a, b)| a.max(b))))
 }
 
 fn unite_types(a: &DataType, b: &DataType) -> Result<DataType, String> {
     use DataType::{FixedSizeList, Float32, Float64, LargeList, List, Struct};
-    let item = |a: &FieldRef, b: &FieldRef| unite_types(a.data_type(), b.data_type()).map(|item| Arc::new(Field::new_list_field(item, true)));
+    let item = |a: &FieldRef, b: &FieldRef| {
+        unite_types(a.data_type(), b.data_type()).map(|item| Arc::new(Field::new_list_field(item, true)))
+    };
     Ok(match (a, b) {
         _ if a == b => a.clone(),
-        (FixedSizeList(a, size), FixedSizeList(b, other)) if size == other => FixedSizeList(item(a, b)?, *size),
-        (List(a) | LargeList(a) | FixedSizeList(a, _), List(b) | LargeList(b) | FixedSizeList(b, _)) => LargeList(item(a, b)?),
-        (Struct(ours), Struct(theirs)) if ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.name() == b.name()) => {
+        (FixedSizeList(a, size), FixedSizeList(b, other)) if size == other => {
+            FixedSizeList(item(a, b)?, *size)
+        }
+        (List(a) | LargeList(a) | FixedSizeList(a, _), List(b) | LargeList(b) | FixedSizeList(b, _)) => {
+            LargeList(item(a, b)?)
+        }
+        (Struct(ours), Struct(theirs))
+            if ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.name() == b.name()) =>
+        {
             Struct(ours.iter().zip(theirs).map(|(a, b)| unite_fields(&plain(a), &plain(b))).try_collect()?)
         }
         // SQL would take f32 for both, which rounds wide integers.
         (Float32, other) | (other, Float32) if other.is_numeric() => Float64,
         _ => {
-            let alike = a.is_numeric() == b.is_numeric() && !a.is_nested() && !b.is_nested() || a.is_null() || b.is_null();
+            let alike = a.is_numeric() == b.is_numeric() && !a.is_nested() && !b.is_nested()
+                || a.is_null()
+                || b.is_null();
             let united = type_union_resolution(&[a.clone(), b.clone()]).filter(|_| alike);
             united.ok_or_else(|| format!("the types {a} and {b} do not go together"))?
         }
@@ -93,9 +118,17 @@ fn unite_types(a: &DataType, b: &DataType) -> Result<DataType, String> {
 
 /// A number if every value is one as it would be printed, so that `subject=007` stays text.
 fn partition_type(parts: &[Part], key: &str) -> DataType {
-    let values = || parts.iter().flat_map(|part| &part.partitions).filter(|(found, _)| found == key).filter_map(|(_, value)| value.as_deref());
+    let values = || {
+        parts
+            .iter()
+            .flat_map(|part| &part.partitions)
+            .filter(|(found, _)| found == key)
+            .filter_map(|(_, value)| value.as_deref())
+    };
     let whole = |value: &str| value.parse::<i64>().is_ok_and(|number| number.to_string() == value);
-    let fraction = |value: &str| value.parse::<f64>().is_ok_and(|number| number.is_finite() && format!("{number:?}") == value);
+    let fraction = |value: &str| {
+        value.parse::<f64>().is_ok_and(|number| number.is_finite() && format!("{number:?}") == value)
+    };
     match () {
         () if values().next().is_none() => DataType::Utf8,
         () if values().all(whole) => DataType::Int64,

@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, Float64Array, Int64Array, LargeListArray, UInt32Array,
+    Array, ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, Float64Array, Int64Array, LargeListArray,
+    UInt32Array,
 };
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{cast, take};
@@ -63,7 +64,8 @@ impl Cells {
         let mut batches = std::mem::take(&mut self.batches);
         (self.groups, self.held) = (self.groups - groups, 0);
         if self.groups > 0 {
-            let later = batches.iter_mut().flat_map(|cells| cells.extract_if(.., |cell| cell.group >= groups as u32));
+            let later =
+                batches.iter_mut().flat_map(|cells| cells.extract_if(.., |cell| cell.group >= groups as u32));
             let later = later.map(|cell| Cell { group: cell.group - groups as u32, ..cell }).collect();
             self.append(later, 0);
         }
@@ -75,17 +77,31 @@ impl Cells {
     /// One column of indices for each mode.
     fn index_columns(&self, indices: &ArrayRef, wanted: impl Fn(usize) -> bool) -> Result<Vec<ArrayRef>> {
         let order = self.shape.order();
-        let mismatch = |count: usize| exec_err!("tensor_agg was given {count} indices for shape {}, which has {order} modes", self.shape);
+        let mismatch = |count: usize| {
+            exec_err!(
+                "tensor_agg was given {count} indices for shape {}, which has {order} modes",
+                self.shape
+            )
+        };
         if let Some(members) = indices.as_struct_opt() {
-            return if members.num_columns() == order { Ok(members.columns().to_vec()) } else { mismatch(members.num_columns()) };
+            return if members.num_columns() == order {
+                Ok(members.columns().to_vec())
+            } else {
+                mismatch(members.num_columns())
+            };
         }
         let lists = cast(indices, &DataType::new_large_list(DataType::Int64, true))?;
         let lists = lists.as_list::<i64>();
         let used = |row: &usize| lists.is_valid(*row) && wanted(*row);
-        if let Some(row) = (0..lists.len()).filter(used).find(|&row| lists.value_length(row) != order as i64) {
+        if let Some(row) = (0..lists.len()).filter(used).find(|&row| lists.value_length(row) != order as i64)
+        {
             return mismatch(lists.value_length(row) as usize);
         }
-        let at = |mode: i64| (0..lists.len()).map(|row| used(&row).then(|| lists.value_offsets()[row] + mode)).collect::<Int64Array>();
+        let at = |mode: i64| {
+            (0..lists.len())
+                .map(|row| used(&row).then(|| lists.value_offsets()[row] + mode))
+                .collect::<Int64Array>()
+        };
         Ok((0..order as i64).map(|mode| take(lists.values(), &at(mode), None)).try_collect()?)
     }
 
@@ -97,19 +113,36 @@ impl Cells {
     fn fault(&self, positions: impl Iterator<Item = u32>) -> String {
         let positions = positions.map(|position| (position & !NULL) as usize).sorted().collect_vec();
         if let Some((&twice, _)) = positions.iter().tuple_windows().find(|(a, b)| a == b) {
-            return format!("has cell {} more than once; remove the repeated row, or average such rows first", self.describe(twice));
+            return format!(
+                "has cell {} more than once; remove the repeated row, or average such rows first",
+                self.describe(twice)
+            );
         }
-        let absent = (0..).zip(&positions).position(|(expected, &position)| expected != position).unwrap_or(positions.len());
-        format!("lacks cell {} of shape {}; add its row, with a NULL value if it is missing", self.describe(absent), self.shape)
+        let absent = (0..)
+            .zip(&positions)
+            .position(|(expected, &position)| expected != position)
+            .unwrap_or(positions.len());
+        format!(
+            "lacks cell {} of shape {}; add its row, with a NULL value if it is missing",
+            self.describe(absent),
+            self.shape
+        )
     }
 }
 
 impl GroupsAccumulator for Cells {
-    fn update_batch(&mut self, values: &[ArrayRef], groups: &[usize], filter: Option<&BooleanArray>, total: usize) -> Result<()> {
+    fn update_batch(
+        &mut self,
+        values: &[ArrayRef],
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+        total: usize,
+    ) -> Result<()> {
         let wanted = |row: usize| filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row));
         let numbers = cast(&values[0], &DataType::Float64)?;
         let cell = |(&group, &value): (&usize, &f64)| Cell { group: group as u32, position: 0, value };
-        let mut cells = groups.iter().zip(numbers.as_primitive::<Float64Type>().values()).map(cell).collect_vec();
+        let mut cells =
+            groups.iter().zip(numbers.as_primitive::<Float64Type>().values()).map(cell).collect_vec();
         for (mode, indices) in self.index_columns(&values[1], wanted)?.iter().enumerate() {
             let (indices, size) = (cast(indices, &DataType::Int64)?, self.shape.sizes()[mode] as u64);
             let (indices, mut inside) = (indices.as_primitive::<Int64Type>(), true);
@@ -118,18 +151,30 @@ impl GroupsAccumulator for Cells {
                 inside &= index < size;
                 cell.position = cell.position.wrapping_mul(size as u32).wrapping_add(index as u32);
             }
-            let outside = |&row: &usize| wanted(row) && (indices.is_null(row) || indices.value(row).wrapping_sub(1) as u64 >= size);
-            if let Some(row) = (0..if inside && indices.null_count() == 0 { 0 } else { cells.len() }).find(outside) {
+            let outside = |&row: &usize| {
+                wanted(row) && (indices.is_null(row) || indices.value(row).wrapping_sub(1) as u64 >= size)
+            };
+            if let Some(row) =
+                (0..if inside && indices.null_count() == 0 { 0 } else { cells.len() }).find(outside)
+            {
                 let index = if indices.is_null(row) { "NULL".into() } else { indices.value(row).to_string() };
-                let message = format!("tensor_agg was given index {index} in mode {}, whose indices are 1 to {size}", mode + 1);
+                let message = format!(
+                    "tensor_agg was given index {index} in mode {}, whose indices are 1 to {size}",
+                    mode + 1
+                );
                 return Err(Error::Sample { row, message }).or_fail();
             }
         }
         if let Some(valid) = numbers.nulls() {
-            cells.iter_mut().zip(valid).filter(|(_, valid)| !valid).for_each(|(cell, _)| cell.position |= NULL);
+            cells
+                .iter_mut()
+                .zip(valid)
+                .filter(|(_, valid)| !valid)
+                .for_each(|(cell, _)| cell.position |= NULL);
         }
         if filter.is_some() {
-            cells = cells.into_iter().enumerate().filter_map(|(row, cell)| wanted(row).then_some(cell)).collect();
+            cells =
+                cells.into_iter().enumerate().filter_map(|(row, cell)| wanted(row).then_some(cell)).collect();
         }
         self.append(cells, total);
         Ok(())
@@ -146,18 +191,29 @@ impl GroupsAccumulator for Cells {
             *at += 1;
         }
         let list = |items: ArrayRef| -> ArrayRef {
-            Arc::new(LargeListArray::new(Field::new_list_field(items.data_type().clone(), true).into(), offsets.clone(), items, None))
+            Arc::new(LargeListArray::new(
+                Field::new_list_field(items.data_type().clone(), true).into(),
+                offsets.clone(),
+                items,
+                None,
+            ))
         };
         Ok(vec![list(Arc::new(UInt32Array::from(positions))), list(Arc::new(Float64Array::from(values)))])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], total: usize) -> Result<()> {
         let (positions, values) = (states[0].as_list::<i64>(), states[1].as_list::<i64>());
-        let range = |lists: &LargeListArray, row: usize| lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
+        let range = |lists: &LargeListArray, row: usize| {
+            lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize
+        };
         let mut cells = Vec::with_capacity((0..groups.len()).map(|row| range(values, row).len()).sum());
-        let (all_positions, all_values) = (positions.values().as_primitive::<UInt32Type>(), values.values().as_primitive::<Float64Type>());
+        let (all_positions, all_values) =
+            (positions.values().as_primitive::<UInt32Type>(), values.values().as_primitive::<Float64Type>());
         for (row, &group) in groups.iter().enumerate() {
-            let pairs = izip!(&all_positions.values()[range(positions, row)], &all_values.values()[range(values, row)]);
+            let pairs = izip!(
+                &all_positions.values()[range(positions, row)],
+                &all_values.values()[range(values, row)]
+            );
             cells.extend(pairs.map(|(&position, &value)| Cell { group: group as u32, position, value }));
         }
         self.append(cells, total);
@@ -173,9 +229,11 @@ impl GroupsAccumulator for Cells {
     fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
         let ((batches, counts), p) = (self.take(emit_to), self.shape.cells());
         // Only groups with the right count get room, so a shape that is far too large costs nothing.
-        let offsets = OffsetBuffer::<i64>::from_lengths(counts.iter().map(|&count| if count == p { p } else { 0 }));
+        let offsets =
+            OffsetBuffer::<i64>::from_lengths(counts.iter().map(|&count| if count == p { p } else { 0 }));
         let total = offsets[counts.len()] as usize;
-        let (mut values, mut seen, mut valid) = (vec![0.0; total], BooleanBufferBuilder::new(total), BooleanBufferBuilder::new(total));
+        let (mut values, mut seen, mut valid) =
+            (vec![0.0; total], BooleanBufferBuilder::new(total), BooleanBufferBuilder::new(total));
         seen.append_n(total, false);
         valid.append_n(total, true);
         let mut faulty = counts.iter().map(|&count| count != p && count != 0).collect_vec();
@@ -193,11 +251,24 @@ impl GroupsAccumulator for Cells {
 
         let mut sizes = self.shape.sizes().iter().map(|&d| d as i64).collect_vec().repeat(counts.len());
         if let Some(first) = faulty.iter().position(|&faulty| faulty) {
-            let fault = self.fault(batches.iter().flatten().filter(|cell| cell.group as usize == first).map(|cell| cell.position));
-            let ticket = self.run.as_ref().ok_or_else(|| exec_datafusion_err!("a sample {fault}"))?.report_fault(fault);
+            let fault = self.fault(
+                batches
+                    .iter()
+                    .flatten()
+                    .filter(|cell| cell.group as usize == first)
+                    .map(|cell| cell.position),
+            );
+            let ticket = self
+                .run
+                .as_ref()
+                .ok_or_else(|| exec_datafusion_err!("a sample {fault}"))?
+                .report_fault(fault);
             sizes[first * self.shape.order()] = -(ticket as i64);
         }
-        let values = Float64Array::new(values.into(), Some(NullBuffer::new(valid.finish())).filter(|valid| valid.null_count() > 0));
+        let values = Float64Array::new(
+            values.into(),
+            Some(NullBuffer::new(valid.finish())).filter(|valid| valid.null_count() > 0),
+        );
         let steps = OffsetBuffer::from_repeated_length(self.shape.order(), counts.len());
         let present = counts.iter().map(|&count| count > 0).collect();
         tensor::shaped((offsets, &values), (steps, sizes), Some(present), self.width).or_fail()

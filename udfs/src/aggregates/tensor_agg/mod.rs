@@ -13,7 +13,8 @@ use datafusion::functions::core::expr_fn::r#struct;
 use datafusion::logical_expr::function::{AccumulatorArgs, AggregateFunctionSimplification, StateFieldsArgs};
 use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, EmitTo, Expr, GroupsAccumulator, Signature, Volatility,
+    Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, EmitTo, Expr, GroupsAccumulator, Signature,
+    Volatility,
 };
 use kronfusion_arrow::{is_number, tensor};
 use kronfusion_core::Width;
@@ -56,7 +57,11 @@ impl TensorAgg {
 
     fn cells(&self, args: &AccumulatorArgs<'_>) -> Result<Cells> {
         let shape = arguments::shape(&arguments::constant(&args.exprs[2], "the shape of tensor_agg")?)?;
-        Ok(Cells::new(shape, width(args.expr_fields[0].data_type()), self.slot.as_ref().and_then(RunSlot::get)))
+        Ok(Cells::new(
+            shape,
+            width(args.expr_fields[0].data_type()),
+            self.slot.as_ref().and_then(RunSlot::get),
+        ))
     }
 }
 
@@ -85,7 +90,9 @@ impl AggregateUDFImpl for TensorAgg {
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
         let whole = |field: &FieldRef| field.data_type().is_integer() || field.data_type().is_null();
         let are_indices = |indices: &DataType| match indices {
-            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => whole(item),
+            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+                whole(item)
+            }
             DataType::Struct(members) => members.iter().all(whole),
             _ => false,
         };
@@ -119,7 +126,13 @@ impl AggregateUDFImpl for TensorAgg {
     }
 
     fn state_fields(&self, args: StateFieldsArgs<'_>) -> Result<Vec<FieldRef>> {
-        let list = |(name, item)| Arc::new(Field::new(format_state_name(args.name, name), DataType::new_large_list(item, true), true));
+        let list = |(name, item)| {
+            Arc::new(Field::new(
+                format_state_name(args.name, name),
+                DataType::new_large_list(item, true),
+                true,
+            ))
+        };
         Ok([("cells", DataType::UInt32), ("values", DataType::Float64)].map(list).into())
     }
 
@@ -145,7 +158,12 @@ impl Accumulator for OneTensor {
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        self.0.at_least(1).state(EmitTo::All)?.iter().map(|state| ScalarValue::try_from_array(state, 0)).collect()
+        self.0
+            .at_least(1)
+            .state(EmitTo::All)?
+            .iter()
+            .map(|state| ScalarValue::try_from_array(state, 0))
+            .collect()
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {

@@ -28,13 +28,21 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::wrapper::{Behaviour, Wrapper};
 
 /// Lets the final stage of an aggregate scan again, if one of its functions may need to.
-pub(super) fn wrap(node: Arc<dyn ExecutionPlan>, aggregate: &AggregateExec, slot: &RunSlot) -> Arc<dyn ExecutionPlan> {
+pub(super) fn wrap(
+    node: Arc<dyn ExecutionPlan>,
+    aggregate: &AggregateExec,
+    slot: &RunSlot,
+) -> Arc<dyn ExecutionPlan> {
     let rescans = |call: &Arc<datafusion::physical_expr::aggregate::AggregateFunctionExpr>| {
         call.fun().inner().downcast_ref::<Estimator>().is_some_and(Estimator::rescans)
     };
     let calls = aggregate.aggr_expr().iter().positions(rescans).collect_vec();
     let keys = aggregate.schema().fields().len() - aggregate.aggr_expr().len();
-    if calls.is_empty() { node } else { Wrapper::around(node, Rescan { slot: slot.clone(), keys, calls, outlets: Arc::default() }) }
+    if calls.is_empty() {
+        node
+    } else {
+        Wrapper::around(node, Rescan { slot: slot.clone(), keys, calls, outlets: Arc::default() })
+    }
 }
 
 type Outlet = (UnboundedReceiver<Result<RecordBatch>>, Arc<SpawnedTask<()>>);
@@ -60,16 +68,28 @@ impl Behaviour for Rescan {
         Self { outlets: Arc::default(), ..self.clone() }
     }
 
-    fn execute(&self, input: &Arc<dyn ExecutionPlan>, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        input: &Arc<dyn ExecutionPlan>,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let mut outlets = self.outlets.lock().unwrap_or_else(PoisonError::into_inner);
         if !outlets.contains_key(&partition) {
             // Unbounded, as a partition that waits for the scans must not be held up by one that is not being read.
-            let (senders, receivers): (Vec<_>, Vec<_>) = (0..input.output_partitioning().partition_count()).map(|_| unbounded_channel()).unzip();
-            let driver = Arc::new(SpawnedTask::spawn(self.fresh().drive(Arc::clone(input), context, senders)));
-            *outlets = receivers.into_iter().map(|receiver| (receiver, Arc::clone(&driver))).enumerate().collect();
+            let (senders, receivers): (Vec<_>, Vec<_>) =
+                (0..input.output_partitioning().partition_count()).map(|_| unbounded_channel()).unzip();
+            let driver =
+                Arc::new(SpawnedTask::spawn(self.fresh().drive(Arc::clone(input), context, senders)));
+            *outlets =
+                receivers.into_iter().map(|receiver| (receiver, Arc::clone(&driver))).enumerate().collect();
         }
-        let outlet = outlets.remove(&partition).ok_or_else(|| internal_datafusion_err!("there is no partition {partition}"))?;
-        let batches = stream::unfold(outlet, |(mut receiver, driver)| async move { Some((receiver.recv().await?, (receiver, driver))) });
+        let outlet = outlets
+            .remove(&partition)
+            .ok_or_else(|| internal_datafusion_err!("there is no partition {partition}"))?;
+        let batches = stream::unfold(outlet, |(mut receiver, driver)| async move {
+            Some((receiver.recv().await?, (receiver, driver)))
+        });
         Ok(Box::pin(RecordBatchStreamAdapter::new(input.schema(), batches)))
     }
 }
@@ -80,19 +100,34 @@ impl Rescan {
     async fn drive(self, input: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>, senders: Vec<Sender>) {
         // On a task of its own, so that even a panic reaches the partitions as an error and not as their end.
         let outcome = SpawnedTask::spawn(self.forward(input, context, senders.clone())).await;
-        if let Err(error) = outcome.unwrap_or_else(|error| Err(DataFusionError::ExecutionJoin(error.into()))).map_err(Arc::new) {
-            senders.iter().for_each(|sender| _ = sender.send(Err(DataFusionError::Shared(Arc::clone(&error)))));
+        if let Err(error) = outcome
+            .unwrap_or_else(|error| Err(DataFusionError::ExecutionJoin(error.into())))
+            .map_err(Arc::new)
+        {
+            senders
+                .iter()
+                .for_each(|sender| _ = sender.send(Err(DataFusionError::Shared(Arc::clone(&error)))));
         }
     }
 
     /// Passes batches on until one has a ticket. That one and the rest of its partition wait for the scans.
-    async fn forward(self, input: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>, senders: Vec<Sender>) -> Result<()> {
+    async fn forward(
+        self,
+        input: Arc<dyn ExecutionPlan>,
+        context: Arc<TaskContext>,
+        senders: Vec<Sender>,
+    ) -> Result<()> {
         let mut tasks = JoinSet::new();
         for (partition, sender) in senders.into_iter().enumerate() {
-            let (mut batches, rescan, mut held) = (input.execute(partition, Arc::clone(&context))?, self.clone(), Vec::new());
+            let (mut batches, rescan, mut held) =
+                (input.execute(partition, Arc::clone(&context))?, self.clone(), Vec::new());
             tasks.spawn(async move {
                 while let Some(batch) = batches.try_next().await? {
-                    if held.is_empty() && rescan.tickets(&batch).next().is_none() { _ = sender.send(Ok(batch)) } else { held.push(batch) }
+                    if held.is_empty() && rescan.tickets(&batch).next().is_none() {
+                        _ = sender.send(Ok(batch))
+                    } else {
+                        held.push(batch)
+                    }
                 }
                 Ok::<_, DataFusionError>((sender, held))
             });
@@ -106,10 +141,15 @@ impl Rescan {
             return Ok(());
         }
         let first_stage = super::first_below(&input, |node| {
-            node.downcast_ref::<AggregateExec>().filter(|stage| stage.mode().input_mode() == AggregateInputMode::Raw)
+            node.downcast_ref::<AggregateExec>()
+                .filter(|stage| stage.mode().input_mode() == AggregateInputMode::Raw)
         });
-        let (Some(first_stage), Some(run)) = (first_stage, self.slot.get()) else { return internal_err!("an aggregate has no first stage") };
-        let mut fits = scans::finish(first_stage, self.pending(&batches, &run)?, &context, &run.job()).await?.into_iter();
+        let (Some(first_stage), Some(run)) = (first_stage, self.slot.get()) else {
+            return internal_err!("an aggregate has no first stage");
+        };
+        let mut fits = scans::finish(first_stage, self.pending(&batches, &run)?, &context, &run.job())
+            .await?
+            .into_iter();
         for (sender, held) in &waiting {
             held.iter().for_each(|batch| _ = sender.send(self.fill_in(batch, &mut fits)));
         }
@@ -120,7 +160,10 @@ impl Rescan {
     fn tickets<'a>(&'a self, batch: &'a RecordBatch) -> impl Iterator<Item = (usize, usize, usize)> + 'a {
         self.calls.iter().flat_map(move |&call| {
             let problems = batch.column(self.keys + call).as_struct()["problem"].as_string::<i32>();
-            problems.iter().enumerate().filter_map(move |(row, problem)| Some((call, row, Estimator::ticket(problem?)?)))
+            problems
+                .iter()
+                .enumerate()
+                .filter_map(move |(row, problem)| Some((call, row, Estimator::ticket(problem?)?)))
         })
     }
 
@@ -128,7 +171,13 @@ impl Rescan {
         let tickets = batches.iter().flat_map(|batch| self.tickets(batch).map(move |ticket| (batch, ticket)));
         let redeem = |(batch, (call, row, ticket)): (&&RecordBatch, _)| {
             let key = batch.columns()[..self.keys].iter().map(|column| column.slice(row, 1)).collect();
-            Ok(Pending { call, key, scans: run.redeem(ticket).ok_or_else(|| internal_datafusion_err!("ticket {ticket} is unknown"))? })
+            Ok(Pending {
+                call,
+                key,
+                scans: run
+                    .redeem(ticket)
+                    .ok_or_else(|| internal_datafusion_err!("ticket {ticket} is unknown"))?,
+            })
         };
         tickets.map(redeem).collect()
     }
@@ -137,12 +186,14 @@ impl Rescan {
     fn fill_in(&self, batch: &RecordBatch, fits: &mut impl Iterator<Item = Fit>) -> Result<RecordBatch> {
         let mut columns: Vec<ArrayRef> = batch.columns().to_vec();
         for (call, tickets) in &self.tickets(batch).chunk_by(|&(call, ..)| call) {
-            let (mut picks, mut finished) = ((0..batch.num_rows()).map(|row| (0, row)).collect_vec(), Vec::new());
+            let (mut picks, mut finished) =
+                ((0..batch.num_rows()).map(|row| (0, row)).collect_vec(), Vec::new());
             for (_, row, _) in tickets {
                 picks[row] = (1, finished.len());
                 finished.push(fits.next());
             }
-            columns[self.keys + call] = interleave(&[batch.column(self.keys + call), &Fit::to_array(&finished)], &picks)?;
+            columns[self.keys + call] =
+                interleave(&[batch.column(self.keys + call), &Fit::to_array(&finished)], &picks)?;
         }
         Ok(RecordBatch::try_new(batch.schema(), columns)?)
     }

@@ -31,12 +31,18 @@ pub(super) struct Pending {
 }
 
 /// Scans until every estimate is done. The fits are in the order of `pending`.
-pub(super) async fn finish(aggregate: &AggregateExec, pending: Vec<Pending>, context: &Arc<TaskContext>, job: &Job) -> Result<Vec<Fit>> {
+pub(super) async fn finish(
+    aggregate: &AggregateExec,
+    pending: Vec<Pending>,
+    context: &Arc<TaskContext>,
+    job: &Job,
+) -> Result<Vec<Fit>> {
     refuse_volatile(aggregate)?;
     let (mut pending, mut done) = (pending.into_iter().enumerate().collect_vec(), Vec::new());
     while !pending.is_empty() {
         let input = reset_plan_states(Arc::clone(aggregate.input()))?;
-        let (partitions, shapes) = (input.output_partitioning().partition_count(), pending.iter().map(|(_, one)| one.scans.shape()));
+        let (partitions, shapes) =
+            (input.output_partitioning().partition_count(), pending.iter().map(|(_, one)| one.scans.shape()));
         let bytes = shapes.map(GramAccumulator::bytes_for).sum::<usize>() * partitions;
         let purpose = || format!("scanning again for {} groups whose samples do not fit", pending.len());
         let _lease = job.require(bytes, purpose).map_err(to_datafusion)?;
@@ -57,16 +63,26 @@ pub(super) async fn finish(aggregate: &AggregateExec, pending: Vec<Pending>, con
         let mut totals = router.accumulators()?;
         while let Some(traces) = tasks.join_next().await {
             for (total, part) in totals.iter_mut().zip(traces.map_err(failed_task)??) {
-                part.state().and_then(|state| state.map_or(Ok(()), |state| total.merge(state))).map_err(to_datafusion)?;
+                part.state()
+                    .and_then(|state| state.map_or(Ok(()), |state| total.merge(state)))
+                    .map_err(to_datafusion)?;
             }
         }
 
-        let waiting = Arc::into_inner(router).ok_or_else(|| internal_datafusion_err!("a scan is still running"))?.pending;
+        let waiting = Arc::into_inner(router)
+            .ok_or_else(|| internal_datafusion_err!("a scan is still running"))?
+            .pending;
         let job = job.clone();
-        let advance = move |(Pending { call, key, scans }, total): (Pending, _)| Ok((call, key, scans.advance(total, &job)?));
-        let stages = SpawnedTask::spawn_blocking(move || waiting.into_iter().zip(totals).map(advance).collect::<kronfusion_core::Result<Vec<_>>>());
+        let advance = move |(Pending { call, key, scans }, total): (Pending, _)| {
+            Ok((call, key, scans.advance(total, &job)?))
+        };
+        let stages = SpawnedTask::spawn_blocking(move || {
+            waiting.into_iter().zip(totals).map(advance).collect::<kronfusion_core::Result<Vec<_>>>()
+        });
         pending = Vec::new();
-        for (place, (call, key, stage)) in places.into_iter().zip(stages.await.map_err(failed_task)?.map_err(to_datafusion)?) {
+        for (place, (call, key, stage)) in
+            places.into_iter().zip(stages.await.map_err(failed_task)?.map_err(to_datafusion)?)
+        {
             match stage {
                 Stage::Done(fit) => done.push((place, *fit)),
                 Stage::Scan(scans) => pending.push((place, Pending { call, key, scans })),
@@ -82,7 +98,9 @@ fn failed_task(error: tokio::task::JoinError) -> DataFusionError {
 
 fn refuse_volatile(aggregate: &AggregateExec) -> Result<()> {
     let volatile = |node: &dyn ExecutionPlan| {
-        let found = node.apply_expressions(&mut |expr| Ok(if is_volatile(expr) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }))?;
+        let found = node.apply_expressions(&mut |expr| {
+            Ok(if is_volatile(expr) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        })?;
         Ok::<_, DataFusionError>(found == TreeNodeRecursion::Stop)
     };
     if volatile(aggregate)? || aggregate.input().exists(|node| volatile(node.as_ref()))? {
@@ -112,17 +130,40 @@ struct Call {
 
 impl Router {
     fn new(aggregate: &AggregateExec, pending: Vec<Pending>) -> Result<Self> {
-        let converter = RowConverter::new(pending[0].key.iter().map(|key| SortField::new(key.data_type().clone())).collect())?;
+        let converter = RowConverter::new(
+            pending[0].key.iter().map(|key| SortField::new(key.data_type().clone())).collect(),
+        )?;
         let call = |(at, places): (usize, Vec<usize>)| {
             let (call, schema) = (&aggregate.aggr_expr()[at], aggregate.input().schema());
             let (exprs, estimator) = (call.expressions(), call.fun().inner().downcast_ref::<Estimator>());
             let fields: Vec<_> = exprs.iter().map(|expr| expr.return_field(&schema)).try_collect()?;
-            let reader = estimator.ok_or_else(|| internal_datafusion_err!("the stages of an aggregate differ"))?.reader(&exprs, &fields)?;
-            let key = |place: usize| Ok((converter.convert_columns(&pending[place].key)?.iter().flat_map(|row| row.data()).copied().collect(), place));
+            let reader = estimator
+                .ok_or_else(|| internal_datafusion_err!("the stages of an aggregate differ"))?
+                .reader(&exprs, &fields)?;
+            let key = |place: usize| {
+                Ok((
+                    converter
+                        .convert_columns(&pending[place].key)?
+                        .iter()
+                        .flat_map(|row| row.data())
+                        .copied()
+                        .collect(),
+                    place,
+                ))
+            };
             let groups = places.into_iter().map(key).collect::<Result<_>>()?;
-            Ok(Call { samples: Arc::clone(&exprs[0]), filter: aggregate.filter_expr()[at].clone(), reader, groups })
+            Ok(Call {
+                samples: Arc::clone(&exprs[0]),
+                filter: aggregate.filter_expr()[at].clone(),
+                reader,
+                groups,
+            })
         };
-        let calls = (0..pending.len()).into_group_map_by(|&place| pending[place].call).into_iter().map(call).collect::<Result<_>>()?;
+        let calls = (0..pending.len())
+            .into_group_map_by(|&place| pending[place].call)
+            .into_iter()
+            .map(call)
+            .collect::<Result<_>>()?;
         Ok(Self { pending, group_by: aggregate.group_expr().clone(), converter, calls })
     }
 
@@ -133,12 +174,17 @@ impl Router {
     fn route(&self, batch: &RecordBatch, traces: &mut [GramAccumulator]) -> Result<()> {
         for call in &self.calls {
             let batch = match &call.filter {
-                Some(filter) => filter_record_batch(batch, filter.evaluate(batch)?.into_array(batch.num_rows())?.as_boolean())?,
+                Some(filter) => filter_record_batch(
+                    batch,
+                    filter.evaluate(batch)?.into_array(batch.num_rows())?.as_boolean(),
+                )?,
                 None => batch.clone(),
             };
             let samples = call.samples.evaluate(&batch)?.into_array(batch.num_rows())?;
             let mut read = |places: &[usize], wanted: Option<&BooleanArray>, only: usize| {
-                call.reader.read(&samples, places, wanted, |place, _, samples| Ok(traces[place + only].push(samples)?))
+                call.reader.read(&samples, places, wanted, |place, _, samples| {
+                    Ok(traces[place + only].push(samples)?)
+                })
             };
             if let Some(&only) = call.groups.get(&[][..]) {
                 read(&[], None, only)?;
@@ -146,7 +192,12 @@ impl Router {
             }
             // There is one set of keys for each grouping set.
             for keys in evaluate_group_by(&self.group_by, &batch)? {
-                let places = self.converter.convert_columns(&keys)?.iter().map(|key| call.groups.get(key.data()).copied()).collect_vec();
+                let places = self
+                    .converter
+                    .convert_columns(&keys)?
+                    .iter()
+                    .map(|key| call.groups.get(key.data()).copied())
+                    .collect_vec();
                 let wanted: BooleanArray = places.iter().map(|place| Some(place.is_some())).collect();
                 read(&places.iter().map(|place| place.unwrap_or(0)).collect_vec(), Some(&wanted), 0)?;
             }
