@@ -1,6 +1,6 @@
 """Write to and read from real S3 and Azure servers, on loopback and with static credentials.
 
-    python stores.py KRONFUSION WEED AZURITE_BLOB
+python stores.py KRONFUSION WEED AZURITE_BLOB
 """
 
 import base64
@@ -80,7 +80,8 @@ def seaweedfs(folder: Path) -> None:
     services = [f"{service}.port{grpc}" for service in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
     ports = dict(zip(services, free_ports(len(services)), strict=True))
     command = [WEED, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-    command += ["-master.telemetry=false", *(f"-{service}={port}" for service, port in ports.items())]
+    command += ["-master.telemetry=false", "-s3.port.iceberg=0"]
+    command += [f"-{service}={port}" for service, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     environment = {"AWS_ACCESS_KEY_ID": ACCOUNT, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_ENDPOINT_URL": endpoint}
     put = ["curl", "-fsX", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{ACCOUNT}:{SECRET}", f"{endpoint}/lab"]

@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -49,14 +50,14 @@ def multiply(matrices: list[Array], samples: Array) -> Array:
     return np.ascontiguousarray(samples)
 
 
-def rate(axes: Axes, x: ArrayLike, y: ArrayLike, label: str, predicted: float) -> None:
-    """Plots a curve with a line of the predicted slope, and checks that the two agree."""
+def rate(axes: Axes, x: ArrayLike, y: ArrayLike, label: str, predicted: float, bound: bool = False) -> None:
+    """Plots a curve with a line of the predicted slope. They must agree, or the curve fall faster than a `bound`."""
     slope = np.polyfit(np.log(x), np.log(y), 1)[0]
     (curve,) = axes.loglog(x, y, "o-", markersize=4, label=f"{label}: slope {slope:+.2f}")
     line = np.power(x, predicted)
     axes.loglog(x, line * np.exp(np.mean(np.log(y / line))), ":", color=curve.get_color())
     print(f"{axes.get_title()}, {label}: slope {slope:+.3f}, predicted {predicted:+.3f}")
-    if abs(slope - predicted) > 0.12:
+    if (slope > predicted) if bound else (abs(slope - predicted) > 0.12):
         sys.exit("that is not the predicted rate")
 
 
@@ -91,10 +92,11 @@ def maximum_likelihood(fisher_rao: Axes, thompson: Axes, convergence: Axes) -> N
             sys.exit("the convergence is not linear")
 
 
-def teralasso(axes: Axes, order: int, sizes: list[int]) -> None:
-    """Zhou and Greenewald: with n = 1 and O(d) edges a mode, the error goes as p^(1/L - 1/2) sqrt(log p)."""
-    axes.set(title=f"TeraLasso, order {order}, n = 1", xlabel="p", ylabel="relative Frobenius error / sqrt(log p)")
-    noises = {
+def teralasso(frobenius: Axes, operator: Axes, order: int, sizes: list[int]) -> None:
+    """Zhou and Greenewald: the errors from one sample of a cube with O(d) edges a mode."""
+    for axes, norm in ((frobenius, "Frobenius"), (operator, "operator")):
+        axes.set(title=f"TeraLasso, order {order}, {norm}", xlabel="p", ylabel="relative error / sqrt(log p)")
+    noises: dict[str, Callable[[tuple[int, ...]], Array]] = {
         "Gaussian": lambda shape: RANDOM.normal(size=shape),
         "random signs": lambda shape: RANDOM.choice([-1.0, 1.0], size=shape),
         "uniform": lambda shape: RANDOM.uniform(-(3**0.5), 3**0.5, size=shape),
@@ -111,21 +113,23 @@ def teralasso(axes: Axes, order: int, sizes: list[int]) -> None:
             )
             rho = 0.7 * np.mean(1 / grid) * np.sqrt(np.log(p) * d / p)
             truth = ", ".join(["f1"] * order)
-            sql = f"""SELECT avg(relative_error(model, t, 'frobenius')) AS error
+            sql = f"""SELECT avg(relative_error(model, t, 'frobenius')) AS frobenius,
+                             avg(relative_error(model, t, 'operator')) AS operator
                       FROM (SELECT teralasso(x, {{rho: {rho}, mean: 'zero'}}) AS model FROM samples GROUP BY repeat),
                            (SELECT sum_model({truth}) AS t FROM truth)"""
-            errors.append(query(sql, samples, [chain])["error"][0])
-        # The theorem bounds the error of Omega by sqrt(edges log p / m), relative to a norm of sqrt(p).
-        rate(axes, cells, errors / np.sqrt(np.log(cells)), name, 1 / order - 1 / 2)
+            errors.append(np.concatenate([*query(sql, samples, [chain]).values()]) / np.sqrt(np.log(p)))
+        # With m = p / d fibres a mode, these are the rate sqrt(1 / m) and the bound sqrt(d / m).
+        rate(frobenius, cells, np.array(errors)[:, 0], name, (1 / order - 1) / 2)
+        rate(operator, cells, np.array(errors)[:, 1], name, 1 / order - 1 / 2, bound=True)
 
 
 if __name__ == "__main__":
-    figure = Figure(figsize=(12, 7), layout="constrained")
-    top, bottom = figure.subplots(2, 3)
+    figure = Figure(figsize=(12, 10), layout="constrained")
+    top, *rest = figure.subplots(3, 3)
     maximum_likelihood(*top)
     cubes = {2: [32, 64, 128, 256, 512], 3: [16, 24, 40, 64, 100], 4: [8, 12, 18, 26, 36]}
-    for panel, (order, sizes) in zip(bottom, cubes.items(), strict=True):
-        teralasso(panel, order, sizes[:3:2] if QUICK else sizes)
+    for frobenius, operator, (order, sizes) in zip(*rest, cubes.items(), strict=True):
+        teralasso(frobenius, operator, order, sizes[1::2] if QUICK else sizes)
     for panel in figure.axes:
         panel.legend(frameon=False, fontsize=9)
     figure.savefig(PLOT, dpi=100)

@@ -25,7 +25,7 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::Model, Takes::Integer],
     arity: 1..=2,
     returns: |_| result(to_array(&[]).data_type().clone()),
-    invoke: invoke,
+    invoke,
 };
 
 /// An edge with the labels of its ends.

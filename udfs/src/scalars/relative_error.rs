@@ -24,7 +24,7 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::Any],
     arity: 3..=3,
     returns: |_| result(DataType::Float64),
-    invoke: invoke,
+    invoke,
 };
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {

@@ -24,7 +24,7 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::SharedModel, Takes::Integer],
     arity: 2..=2,
     returns: |_| Ok(tensor::field("sample", None, Width::F64)),
-    invoke: invoke,
+    invoke,
 };
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {

@@ -28,7 +28,7 @@ pub(crate) static SPEC: Spec = Spec {
         let axes = Layout::new(&args.arg_fields[0], Hints::default()).and_then(|layout| layout.axes());
         Ok(tensor::field("whitened", axes.ok().flatten().as_ref(), Width::F64))
     },
-    invoke: invoke,
+    invoke,
 };
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {

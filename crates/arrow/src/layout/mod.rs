@@ -30,6 +30,9 @@ pub enum Order {
     F,
 }
 
+/// A stored shape, and the order in which to take its axes.
+type Transposition = (Shape, Vec<usize>);
+
 impl FromStr for Order {
     type Err = Error;
 
@@ -243,7 +246,7 @@ impl Layout {
     }
 
     /// The axes of samples that are stored in this shape, and the transposition that leads there.
-    fn arrange(&self, stored: &Shape) -> Result<(Axes, Option<(Shape, Vec<usize>)>)> {
+    fn arrange(&self, stored: &Shape) -> Result<(Axes, Option<Transposition>)> {
         let order = self.tag.permutation.as_ref().map_or(stored.order(), Vec::len);
         ensure!(
             order == stored.order(),

@@ -136,8 +136,8 @@ mod tests {
         check(pulp::Scalar128b);
         check(pulp::Scalar512b);
         #[cfg(target_arch = "x86_64")]
-        pulp::x86::V3::try_new().map(check);
+        pulp::x86::V3::try_new().into_iter().for_each(check);
         #[cfg(target_arch = "x86_64")]
-        pulp::x86::V4::try_new().map(check);
+        pulp::x86::V4::try_new().into_iter().for_each(check);
     }
 }

@@ -83,7 +83,7 @@ impl<'a> Admm<'a> {
             *step -= soft_threshold(*z, threshold);
         }
         let length = dot(&step, &step).sqrt();
-        if self.anderson.extrapolated() && !(length <= 2.0 * self.last_move) {
+        if self.anderson.extrapolated() && (length > 2.0 * self.last_move || length.is_nan()) {
             // Plain steps never grow, so the extrapolation was at fault.
             self.z = self.anderson.restart().unwrap_or_default();
             return Ok(());

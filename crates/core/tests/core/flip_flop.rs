@@ -249,7 +249,8 @@ fn dense_steps(
 fn the_published_variants_match_dense_steps() {
     let data = Data::new(&[3, 4, 2], 10, 2, 15);
     let identities = || data.shape.sizes().iter().map(|&d| Mat::identity(d, d)).collect();
-    let variants: [(&str, fn(usize, &[f64]) -> usize); 2] = [
+    type NextMode = fn(usize, &[f64]) -> usize;
+    let variants: [(&str, NextMode); 2] = [
         ("cyclic", |step, residuals| step % residuals.len()),
         ("greedy", |_, residuals| residuals.iter().position_max_by(|a, b| a.total_cmp(b)).unwrap()),
     ];

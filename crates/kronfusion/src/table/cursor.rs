@@ -42,9 +42,12 @@ pub(super) enum Origin {
     Constant(ScalarValue),
 }
 
+/// The positions of the columns to read from a part, and the origin of each column of the table.
+type Origins = (Arc<[usize]>, Arc<[Origin]>);
+
 impl Reading {
     /// The columns to read from a part, and where each column of the schema comes from.
-    pub fn origins(&self, part: &Part) -> Result<(Arc<[usize]>, Arc<[Origin]>)> {
+    pub fn origins(&self, part: &Part) -> Result<Origins> {
         let names = part.metadata.schema().fields().iter().enumerate().map(|(at, field)| (field.name(), at));
         let names: std::collections::HashMap<_, _> = names.collect();
         let stored = self
