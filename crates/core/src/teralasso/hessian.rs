@@ -192,8 +192,11 @@ fn add_sandwiches(sandwiches: &[Matrix], entries: &[(usize, usize)], block: faer
         let (at_k, at_l, weight) =
             (&table[k * d..][..d], &table[l * d..][..d], multiplicity(k, l) / (2 * d) as f64);
         vectorised!(for (out, &(i, j)) in column.iter_mut().zip(entries).skip(f) {
-            let term = |r: usize| at_k[i][r] * at_l[j][r] + at_l[i][r] * at_k[j][r];
-            let half = [0, 1, 2, 3].map(|r| term(r) + term(r + 4));
+            // A closure here may be left out of line, and so without the vector instructions.
+            let (ik, jl, il, jk, mut half) = (&at_k[i], &at_l[j], &at_l[i], &at_k[j], [0.0; 4]);
+            for r in 0..GROUP {
+                half[r % 4] += ik[r] * jl[r] + il[r] * jk[r];
+            }
             *out += weight * multiplicity(i, j) * ((half[0] + half[2]) + (half[1] + half[3]));
         });
     });

@@ -23,8 +23,8 @@ use itertools::Itertools;
 use newton::Solver;
 pub(crate) use problem::{Point, Problem};
 
-use crate::linalg::{self, Matrix};
-use crate::{Error, Job, Result, Shape};
+use crate::linalg::{self, Eigen, Matrix};
+use crate::{Error, Job, Result, Shape, ensure};
 
 /// The most iterations where the user sets no limit.
 const MOST_ITERATIONS: usize = 10_000;
@@ -128,6 +128,17 @@ impl Problem {
         // Entering the pool once saves waking it for every matrix product.
         if self.sizes.iter().any(|&d| d >= 32) { rayon::scope(|_| search.run()) } else { search.run() }?;
         let Search { best: point, iterations, .. } = search;
+        // An eigensolver finds the least eigenvalue of a factor with edges only to a rounding of its largest.
+        let unresolved = |(factor, eigen): (&Matrix, &Eigen)| {
+            f64::EPSILON * linalg::greatest(eigen.values.iter().copied()) > point.spectrum.least()
+                && linalg::edge_count(factor) > 0
+        };
+        ensure!(
+            limit.is_some() || !point.factors.iter().zip(&point.eigen).any(unresolved),
+            NoEstimate,
+            "the precision is singular to rounding; {}",
+            self.obstacle()
+        );
         if point.residual <= tol || limit.is_some() && point.residual.is_finite() {
             return Ok(Solution { point, iterations });
         }

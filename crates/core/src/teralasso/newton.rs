@@ -56,10 +56,21 @@ impl Direction {
         let at = |k: usize, i: usize, j: usize| {
             (point.factors[k][(i, j)], point.gradient[k][(i, j)], problem.penalties[k][(i, j)])
         };
-        let support = Support::new(&problem.sizes, |k, i, j| {
+        let violation = |(k, i, j): (usize, usize, usize)| {
             let (x, g, rho) = at(k, i, j);
-            x != 0.0 || g.abs() > rho
-        });
+            least_subgradient(x, g, rho).abs() * problem.scales[k][i] * problem.scales[k][j]
+        };
+        // Where the Hessian is ill-conditioned, an error on the edges shows as false violations off them, and
+        // one such entry that is put back on zero spoils the whole step. So the edges are settled first.
+        let noise = match solver {
+            Solver::Iterative(_) => 0.0,
+            Solver::Cholesky => {
+                let edges = Support::new(&problem.sizes, |k, i, j| at(k, i, j).0 != 0.0);
+                10.0 * linalg::greatest(edges.iter().map(violation))
+            }
+        };
+        let support =
+            Support::new(&problem.sizes, |k, i, j| at(k, i, j).0 != 0.0 || violation((k, i, j)) > noise);
         let (mut side, mut signs, mut scales) = (Vec::new(), Vec::new(), Vec::new());
         for (k, i, j) in support.iter() {
             let ((x, g, rho), weight) = (at(k, i, j), support.weight(k, i, j));

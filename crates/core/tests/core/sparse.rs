@@ -222,3 +222,11 @@ fn tlasso_is_the_same_beyond_memory() {
         assert!(scanned.model().unwrap().thompson(whole.model().unwrap()).unwrap() < 1e-3);
     }
 }
+
+#[test]
+fn scales_that_leave_a_sum_singular_to_rounding_are_named() {
+    let data =
+        Data::new(&[4, 5], 30, 1, 5).map(|_, cell, value| value * [1.0, 1.0, 1.0, 1e-5, 1e-10][cell % 5]);
+    let problem = sum_fit(&data.grams(None), json!({"rho": 0.01})).model.unwrap_err();
+    assert!(problem.contains("times that of mode 2, index 5") && problem.contains("gemini"), "{problem}");
+}
