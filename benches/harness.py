@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from tensors import Array
 
 # A run that takes less than this many seconds is repeated, and the best counts.
-REPEAT_BELOW = 1.5
+REPEAT_BELOW = 3.0
 # The baseline is stopped here, and the ratio is then a lower bound.
 PATIENCE = 120.0
 

@@ -252,3 +252,12 @@ async fn dropping_a_query_stops_its_solver_and_frees_its_memory() {
     };
     tokio::time::timeout(Duration::from_secs(60), freed).await.unwrap();
 }
+
+#[test]
+fn scores_keep_the_order_of_the_rows() {
+    let scratch = Scratch::new();
+    scratch.write("samples.parquet", &tensors(&[2, 3], drifting(&[2, 3], 200_000), Width::F64), 30_000);
+    scratch.ok("fit samples.parquet -o model.parquet");
+    let scores = scratch.json("score samples.parquet --model model.parquet --threads 4");
+    assert!(scores.iter().map(|row| row["id"].as_u64().unwrap()).eq(0..200_000));
+}

@@ -37,14 +37,10 @@ pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Resu
     let squared: Expr = ident(mahalanobis) * ident(mahalanobis);
     let scores = frame
         .select([columns(&kept), vec![distance.alias(mahalanobis), peak.alias(likelihood)]].concat())?
+        .with_column(likelihood, ident(likelihood) - squared / lit(2.0))?
+        // Anything computed after the sort would be shared out between threads, and lose the order.
         .sort_by(order)?
-        .select(
-            [
-                columns(&others),
-                vec![(ident(likelihood) - squared / lit(2.0)).alias(likelihood), ident(mahalanobis)],
-            ]
-            .concat(),
-        )?
+        .select([columns(&others), SCORES.map(ident).into()].concat())?
         .execute_stream()
         .await?;
     match output {

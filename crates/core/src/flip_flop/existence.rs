@@ -100,10 +100,15 @@ pub(super) fn independent_samples(held: &Held, variances: &[f64], noise: &Noise)
     {
         *value /= variance.sqrt();
     }
-    let stacked = Shape::new([n, shape.cells()]).ok()?;
-    let mut sums = Sums::of_modes(&stacked, |mode| mode == 0, false);
-    Pass::plain(&stacked).run(&mut values, &mut sums);
-    Some(linalg::low_rank_root(&sums.grams(&stacked, 1.0)[0], noise.share).len() as u64)
+    let rank = |values: &mut [f64]| {
+        let stacked = Shape::new([values.len() / shape.cells(), shape.cells()]).ok()?;
+        let mut sums = Sums::of_modes(&stacked, |mode| mode == 0, false);
+        Pass::plain(&stacked).run(values, &mut sums);
+        Some(linalg::low_rank_root(&sums.grams(&stacked, 1.0)[0], noise.share).len() as u64)
+    };
+    // The first few are usually enough, which matters where there are thousands of small groups.
+    let few = rank(&mut values[..n.min(8) * shape.cells()]);
+    few.filter(|&few| few > 0 && generic(shape, few) == Generic::Unique).or_else(|| rank(&mut values))
 }
 
 /// Scales for the indices that bring the cell variances near each other, whatever units they came in.
