@@ -9,9 +9,11 @@
 //! - [`proximal`] finishes those in tens of steps, each of which factorises the Hessian on the support.
 //!
 //! So Newton's method runs for as long as it makes good progress, ADMM takes over when it does not, and the
-//! proximal method starts once ADMM has spent as much as it is likely to cost.
+//! proximal method starts once ADMM has spent as much as it is likely to cost. With one mode, [`columns`]
+//! often finds the solution before any of them.
 
 mod admm;
+mod columns;
 mod hessian;
 mod newton;
 mod problem;
@@ -122,6 +124,10 @@ impl Problem {
     ) -> Result<Solution> {
         self.check_bounded()?;
         let problem = &self.screened();
+        let start = match start {
+            None if limit.is_none() => columns::solve(problem, tol, job)?.map(|factor| vec![factor]),
+            start => start,
+        };
         let best = problem.evaluate(start.map_or_else(|| problem.start(), Ok)?)?;
         let mut search =
             Search { problem, job, tol, limit: limit.unwrap_or(MOST_ITERATIONS), iterations: 0, best };
