@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::source::Held;
-use crate::kernel::Offset;
 use crate::linalg::{self, Eigen, Matrix};
 use crate::pass::{Pass, Sums};
-use crate::samples::with_values;
-use crate::{Axes, Error, Result, Shape, grid, kernel};
+use crate::{Axes, Error, Result, Shape, grid};
 
 pub(super) const CURES: &str = "set shrinkage above 0, or use teralasso";
 
@@ -89,12 +87,7 @@ pub(super) fn independent_samples(held: &Held, variances: &[f64], noise: &Noise)
     if n > 32 || generic(shape, 1) == Generic::Unique {
         return None;
     }
-    let mut values = Vec::new();
-    for samples in &held.batches {
-        let start = values.len();
-        values.resize(start + samples.len() * shape.cells(), 0.0);
-        with_values!(samples, |x| kernel::centre(x, Offset::of(&held.centre), &mut values[start..]));
-    }
+    let mut values = held.centred();
     for (value, variance) in
         values.iter_mut().zip(variances.iter().cycle()).filter(|(_, variance)| **variance > 0.0)
     {

@@ -90,16 +90,26 @@ impl Held {
         4.0 * largest_two as f64 / (self.n * self.shape.cells() as f64)
     }
 
-    /// The quicker way to take one mode at a time, if there is one and the memory for it is granted.
-    pub fn working_copy(&self, job: &Job) -> Option<Whitened> {
-        let len = self.batches.iter().map(Samples::len).sum::<usize>() * self.shape.cells();
-        let lease = job.try_lease(len * size_of::<f64>()).filter(|_| self.shape.order() > 2)?;
-        let (mut values, mut start) = (vec![0.0; len], 0);
+    fn value_count(&self) -> usize {
+        self.batches.iter().map(Samples::len).sum::<usize>() * self.shape.cells()
+    }
+
+    /// A copy of all the samples, less their centre.
+    pub fn centred(&self) -> Vec<f64> {
+        let (mut values, mut start) = (vec![0.0; self.value_count()], 0);
         for samples in &self.batches {
             let out = &mut values[start..][..samples.len() * self.shape.cells()];
             with_values!(samples, |x| kernel::centre(x, Offset::of(&self.centre), out));
             start += out.len();
         }
+        values
+    }
+
+    /// The quicker way to take one mode at a time, if there is one and the memory for it is granted.
+    pub fn working_copy(&self, job: &Job) -> Option<Whitened> {
+        let lease =
+            job.try_lease(self.value_count() * size_of::<f64>()).filter(|_| self.shape.order() > 2)?;
+        let values = self.centred();
         let applied = self.shape.sizes().iter().map(|&d| Mat::identity(d, d)).collect();
         Some(Whitened { shape: self.shape.clone(), n: self.n, values, applied, _lease: lease })
     }

@@ -112,7 +112,7 @@ impl Search<'_> {
 }
 
 impl Problem {
-    /// Minimises from `start`, or from the best diagonal factors.
+    /// Minimises from `start`, or else from what [`columns`] proposes or the best diagonal factors.
     ///
     /// It fails if the residual stays above `tol`, unless the caller sets a `limit` on the iterations.
     pub fn solve(

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::exec_err;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr};
@@ -75,14 +74,11 @@ fn sees_some_rows(node: &Arc<dyn ExecutionPlan>) -> bool {
     let filtered = node
         .downcast_ref::<AggregateExec>()
         .is_some_and(|aggregate| aggregate.filter_expr().iter().any(Option::is_some));
-    let conditional = node.apply_expressions(&mut |expr| {
-        let found = expr.exists(|expr| {
-            Ok(expr.is::<CaseExpr>()
-                || expr.downcast_ref::<BinaryExpr>().is_some_and(|binary| binary.op().is_logic_operator()))
-        })?;
-        Ok(if found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    let conditional = super::has_expression(node, |expr| {
+        expr.is::<CaseExpr>()
+            || expr.downcast_ref::<BinaryExpr>().is_some_and(|binary| binary.op().is_logic_operator())
     });
-    filtered || !matches!(conditional, Ok(TreeNodeRecursion::Continue))
+    filtered || conditional.unwrap_or(true)
 }
 
 /// Makes the final stage of an aggregate name the group whose cells make no tensor.

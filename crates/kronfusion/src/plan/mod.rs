@@ -13,8 +13,8 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
-use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
+use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateOutputMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -135,11 +135,19 @@ fn bind(
 }
 
 fn calls_tensor_function(node: &Arc<dyn ExecutionPlan>) -> Result<bool> {
+    has_expression(node, |expr| {
+        expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_tensor_function(call.fun()))
+    })
+}
+
+/// Whether any part of a node's expressions is `wanted`.
+fn has_expression(
+    node: &Arc<dyn ExecutionPlan>,
+    wanted: impl Fn(&Arc<dyn PhysicalExpr>) -> bool,
+) -> Result<bool> {
     let found = node.apply_expressions(&mut |expr| {
-        let ours = expr.exists(|expr| {
-            Ok(expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_tensor_function(call.fun())))
-        })?;
-        Ok(if ours { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        let found = expr.exists(|expr| Ok(wanted(expr)))?;
+        Ok(if found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     })?;
     Ok(found == TreeNodeRecursion::Stop)
 }
