@@ -1,6 +1,7 @@
 //! End-to-end tests: SQL files, the command line, object stores, embedding, and the manual's examples.
 
 mod batch;
+mod cluster;
 mod command_line;
 mod embedding;
 mod layouts;

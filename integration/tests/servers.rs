@@ -1,13 +1,16 @@
-//! An S3 server and an unreliable proxy, on loopback.
+//! An S3 server and unreliable proxies, on loopback.
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
 use s3s::auth::SimpleAuth;
 use s3s::service::S3ServiceBuilder;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 
 pub const KEY: &str = "TESTKEYID";
@@ -68,4 +71,45 @@ async fn relay(upstream: SocketAddr, turn: usize, client: TcpStream) -> std::io:
     let mut reply = Vec::new();
     server.read_to_end(&mut reply).await?;
     client.write_all(&reply[..if turn == 10 { reply.len() * 3 / 4 } else { reply.len() }]).await
+}
+
+/// Passes bytes on and counts them. Past its budget it holds them, as a dead link would.
+pub struct Relay {
+    pub address: SocketAddr,
+    pub bytes: Arc<AtomicUsize>,
+    budget: Arc<AtomicUsize>,
+}
+
+impl Relay {
+    pub async fn to(upstream: SocketAddr, budget: usize) -> Self {
+        let (bytes, budget) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(budget)));
+        let counters = (Arc::clone(&bytes), Arc::clone(&budget));
+        let connect = move |_, client: TcpStream| {
+            let (bytes, budget) = counters.clone();
+            async move {
+                let (client, server) =
+                    (client.into_split(), TcpStream::connect(upstream).await?.into_split());
+                let pump = async |mut from: OwnedReadHalf, mut to: OwnedWriteHalf| {
+                    let mut buffer = vec![0; 1 << 14];
+                    while let length @ 1.. = from.read(&mut buffer).await? {
+                        if bytes.fetch_add(length, Relaxed) + length > budget.load(Relaxed) {
+                            std::future::pending::<()>().await;
+                        }
+                        to.write_all(&buffer[..length]).await?;
+                    }
+                    std::io::Result::Ok(())
+                };
+                tokio::try_join!(pump(client.0, server.1), pump(server.0, client.1))
+            }
+        };
+        Self { address: serve(connect).await, bytes, budget }
+    }
+
+    pub fn stall(&self) {
+        self.budget.store(0, Relaxed);
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.bytes.load(Relaxed) > self.budget.load(Relaxed)
+    }
 }

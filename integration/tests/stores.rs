@@ -8,7 +8,7 @@ use tokio::runtime::Runtime;
 use crate::servers::{self, KEY, SECRET};
 use crate::support::{Scratch, assert_close, drifting, tensors};
 
-fn s3_environment(endpoint: SocketAddr, secret: &str) -> Vec<(&'static str, String)> {
+pub fn s3_environment(endpoint: SocketAddr, secret: &str) -> Vec<(&'static str, String)> {
     vec![
         ("AWS_ENDPOINT_URL", format!("http://{endpoint}")),
         ("AWS_ACCESS_KEY_ID", KEY.into()),

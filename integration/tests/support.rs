@@ -163,3 +163,25 @@ pub fn assert_close(found: &Value, expected: &Value, tolerance: f64) {
     let error = found.iter().zip_eq(&expected).fold(0.0, |most: f64, (a, b)| most.max((a - b).abs()));
     assert!(error <= tolerance * largest, "off by {error} in {largest}");
 }
+
+/// Asserts that two results agree, apart from rounding and from how the solver got there.
+#[track_caller]
+pub fn assert_same(found: &Value, expected: &Value, tolerance: f64, what: &str) {
+    match (found, expected) {
+        (Value::Array(found), Value::Array(expected)) if found.len() == expected.len() => {
+            found.iter().zip(expected).for_each(|(a, b)| assert_same(a, b, tolerance, what));
+        }
+        (Value::Object(found), Value::Object(expected)) if found.keys().eq(expected.keys()) => {
+            let results =
+                found.keys().filter(|name| !["residual", "iterations", "passes"].contains(&name.as_str()));
+            results.for_each(|name| assert_same(&found[name], &expected[name], tolerance, what));
+        }
+        _ => {
+            let near = found
+                .as_f64()
+                .zip(expected.as_f64())
+                .map(|(a, b)| (a - b).abs() <= tolerance * b.abs().max(1.0));
+            assert!(near.unwrap_or(found == expected), "{what}: {found} is not {expected}");
+        }
+    }
+}

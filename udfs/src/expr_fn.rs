@@ -6,6 +6,7 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, lit};
+use kronfusion_core::Method;
 use serde_json::Value;
 
 use crate::aggregates::{self, tensor_agg::TensorAgg};
@@ -29,6 +30,11 @@ aggregates! {
     teralasso_path(samples);
     gemini(samples);
     tlasso(samples);
+}
+
+/// The aggregate of a method, for a program that chooses one as it runs.
+pub fn estimate(method: Method, samples: Expr, options: Value) -> Expr {
+    aggregates::spec(method).udaf().call(vec![samples, as_text(options)])
 }
 
 /// The aggregate `flip_flop`, from an earlier model.

@@ -16,20 +16,29 @@ mod scalars;
 
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 
-pub use error::{sample_error, to_datafusion};
-pub use planning::{ShapeLiterals, TensorChecks};
-pub use run::{Progress, machine_memory};
+pub use run::Progress;
 
-/// What the planning rules of the `kronfusion` crate need from the functions.
+/// What the planning rules of the `kronfusion` crate and its workers need from the functions.
 #[doc(hidden)]
 pub mod execution {
+    use super::{ScalarUDF, scalars};
     pub use crate::aggregates::tensor_agg::TensorAgg;
+    pub use crate::error::{sample_error, to_datafusion};
     pub use crate::estimator::{Estimator, SampleReader};
-    pub use crate::run::{Run, RunSlot};
+    use crate::models::Pack;
+    pub use crate::planning::{ShapeLiterals, TensorChecks};
+    pub use crate::run::{Run, RunSlot, WorkerShare, machine_memory, memory_limit};
+    pub use crate::scalars::cells::{finite, index_of};
 
     /// Whether a scalar function is one of ours.
-    pub fn is_tensor_function(function: &super::ScalarUDF) -> bool {
-        function.inner().is::<crate::scalar::Scalar>()
+    pub fn is_tensor_function(function: &ScalarUDF) -> bool {
+        function.inner().is::<crate::scalar::Scalar>() || function.inner().is::<Pack>()
+    }
+
+    /// One of our scalar functions as planning leaves it: for one call, whose models it remembers.
+    pub fn planned_function(name: &str) -> Option<ScalarUDF> {
+        let specs = scalars::ALL.iter().chain(&scalars::cells::ALL);
+        specs.map(|spec| spec.for_one_call()).chain([Pack::udf()]).find(|function| function.name() == name)
     }
 }
 

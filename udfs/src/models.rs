@@ -16,8 +16,7 @@ use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::common::{ScalarValue, exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExpressionPlacement, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-    Volatility,
+    ColumnarValue, ExpressionPlacement, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use kronfusion_arrow::stored::{Column, Stored};
 use kronfusion_core::{Fit, Model};
@@ -81,9 +80,8 @@ pub(crate) struct Pack {
 }
 
 impl Pack {
-    pub fn wrap(model: Expr) -> Expr {
-        ScalarUDF::from(Self { signature: Signature::any(1, Volatility::Immutable), last: Mutex::default() })
-            .call(vec![model])
+    pub fn udf() -> ScalarUDF {
+        Self { signature: Signature::any(1, Volatility::Immutable), last: Mutex::default() }.into()
     }
 }
 

@@ -19,6 +19,14 @@ pub fn machine_memory() -> usize {
     usize::try_from(*BYTES).ok().filter(|&bytes| bytes > 0).unwrap_or(usize::MAX)
 }
 
+/// The size of a context's memory pool, or of the machine's memory if the pool has no limit.
+pub fn memory_limit(context: &TaskContext) -> usize {
+    match context.memory_pool().memory_limit() {
+        MemoryLimit::Finite(limit) => limit,
+        _ => machine_memory(),
+    }
+}
+
 /// How far the queries of a session have got. Add one to its `SessionConfig` as an extension, and poll it.
 #[derive(Debug, Default)]
 pub struct Progress {
@@ -57,11 +65,19 @@ impl Progress {
     }
 }
 
+/// The share of a table that a worker reads, as an extension of its `SessionConfig`.
+#[derive(Debug, Clone, Copy)]
+pub struct WorkerShare(pub f64);
+
+/// The most bytes of samples that all workers together send for all groups, beyond a few of each group.
+const SENT_SAMPLES: f64 = (32 << 20) as f64;
+
 /// The memory, the cancellation and the unfinished business of one execution.
 #[derive(Debug)]
 pub struct Run {
     reservation: MemoryReservation,
     limit: usize,
+    share: Option<f64>,
     /// The most that one solver will need.
     headroom: AtomicUsize,
     cancelled: AtomicBool,
@@ -71,16 +87,12 @@ pub struct Run {
 }
 
 impl Run {
-    /// A run on the context's memory pool. A pool without a limit gets that of the machine.
+    /// A run on the context's memory pool.
     pub fn new(context: &TaskContext) -> Self {
-        let pool = context.memory_pool();
         Self {
-            reservation: MemoryConsumer::new("kronfusion").register(pool),
-            limit: if let MemoryLimit::Finite(limit) = pool.memory_limit() {
-                limit
-            } else {
-                machine_memory()
-            },
+            reservation: MemoryConsumer::new("kronfusion").register(context.memory_pool()),
+            limit: memory_limit(context),
+            share: context.session_config().get_extension::<WorkerShare>().map(|share| share.0),
             headroom: AtomicUsize::new(0),
             cancelled: AtomicBool::new(false),
             progress: context.session_config().get_extension(),
@@ -155,11 +167,16 @@ impl Monitor for Run {
         }
         // The other half is for scan buffers, accumulators and the rest of the query.
         let room = (self.limit / 2).min(self.limit.saturating_sub(self.headroom.load(Relaxed)));
+        let room = self.share.map_or(room, |share| room.min((SENT_SAMPLES * share) as usize));
         self.reservation.size().saturating_add(bytes) <= room && self.reservation.try_grow(bytes).is_ok()
     }
 
     fn release(&self, bytes: usize) {
         self.reservation.shrink(bytes);
+    }
+
+    fn share(&self) -> Option<f64> {
+        self.share
     }
 }
 

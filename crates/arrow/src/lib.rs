@@ -10,6 +10,7 @@ mod numbers;
 pub mod pages;
 mod stack;
 pub mod stored;
+mod strided;
 mod tag;
 pub mod tensor;
 
@@ -17,4 +18,5 @@ pub use error::{Error, Result};
 pub use layout::{Hints, Layout, Order, Run, Tensors};
 pub use numbers::{is_number, parse_dtype};
 pub use stack::Stack;
+pub use strided::Strided;
 pub use tag::Tag;

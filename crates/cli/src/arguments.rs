@@ -37,6 +37,65 @@ pub enum Command {
     Inspect(Source),
     /// Draw samples from a known model
     Simulate(Simulate),
+    /// Draw a model file as one page that opens offline
+    Report(Report),
+    /// Read shares of scans for the commands that have --workers. The token is in KRONFUSION_TOKEN
+    Worker(Worker),
+}
+
+impl Command {
+    pub fn workers(&self) -> Option<&Workers> {
+        match self {
+            Self::Fit(Fit { aggregate: Aggregate { workers, .. }, .. })
+            | Self::Grams(Aggregate { workers, .. })
+            | Self::Score(Score { workers, .. })
+            | Self::Sql(Sql { workers, .. }) => Some(workers).filter(|workers| !workers.urls.is_empty()),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Workers {
+    /// Run every scan on these workers. Their token is in KRONFUSION_TOKEN
+    #[arg(long = "workers", value_name = "URL,…", value_delimiter = ',', help_heading = CLUSTER)]
+    pub urls: Vec<String>,
+    /// The authority of the workers' certificates, in PEM [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "urls", help_heading = CLUSTER)]
+    pub tls_ca: Option<PathBuf>,
+}
+
+const CLUSTER: &str = "On a cluster";
+
+#[derive(Debug, Args)]
+pub struct Worker {
+    /// Where to listen. Beyond loopback it needs TLS
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051")]
+    pub listen: String,
+    /// The folders and URLs below which it may read
+    #[arg(long, value_name = "PREFIX", required = true, num_args = 1..)]
+    pub allow: Vec<String>,
+    /// Its certificate chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Report {
+    /// The model file
+    pub model: String,
+    /// The HTML file or URL to write
+    #[arg(long, short, value_name = "FILE")]
+    pub output: String,
+    /// Show only the groups that meet this SQL condition
+    #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
+    pub filter: Option<String>,
+    /// The heading of the page [default: the name of the model file]
+    #[arg(long)]
+    pub title: Option<String>,
 }
 
 #[derive(Debug, Args)]
@@ -100,27 +159,22 @@ pub struct Source {
 const LAYOUT: &str = "How the samples are stored";
 
 impl Source {
-    pub fn input(&self, keys: &[String]) -> Input {
-        let columns = match (&self.column, &self.columns, &self.value) {
-            (Some(name), ..) => Columns::Named(name.clone()),
-            (_, Some(glob), _) => Columns::Wide(glob.clone()),
-            (.., Some(value)) => {
-                Columns::Long { sample: self.sample.clone(), modes: self.modes.clone(), value: value.clone() }
-            }
-            _ => Columns::Any,
-        };
+    pub fn input(&self, keys: &[String]) -> Result<Input> {
+        let (sample, modes) = (self.sample.clone(), self.modes.clone());
+        let columns =
+            Columns::chosen(self.column.clone(), self.columns.clone(), sample, modes, self.value.clone())?;
         let hints = Hints {
             shape: self.shape.clone(),
             order: self.order.unwrap_or_default(),
             dtype: self.dtype.clone(),
         };
-        Input {
+        Ok(Input {
             columns,
             hints,
             filter: self.filter.clone(),
             keys: keys.to_vec(),
             allow_missing: self.missing.as_deref() == Some("drop"),
-        }
+        })
     }
 }
 
@@ -144,6 +198,8 @@ pub struct Aggregate {
     /// Print the whole result in this format, in place of the summary
     #[arg(long)]
     pub format: Option<Format>,
+    #[command(flatten)]
+    pub workers: Workers,
 }
 
 #[derive(Debug, Args)]
@@ -218,6 +274,8 @@ pub struct Score {
     pub format: Format,
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub workers: Workers,
 }
 
 #[derive(Debug, Args)]
@@ -234,6 +292,8 @@ pub struct Sql {
     /// How to print results
     #[arg(long, default_value = "table")]
     pub format: Format,
+    #[command(flatten)]
+    pub workers: Workers,
 }
 
 #[derive(Debug, Args)]
@@ -281,7 +341,8 @@ fn parse_shape(text: &str) -> Result<Shape, String> {
     Shape::new(sizes).map_err(|error| error.to_string())
 }
 
-fn parse_size(text: &str) -> Result<usize, String> {
+/// A size in bytes, from text such as `256M`.
+pub fn parse_size(text: &str) -> Result<usize, String> {
     let text = text.to_ascii_uppercase();
     let text = text.trim_end_matches(['B', 'I']);
     let scaled = (1..)

@@ -4,12 +4,12 @@ mod arguments;
 mod commands;
 mod print;
 mod progress;
-mod summary;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub use arguments::parse_size;
 use arguments::{Arguments, Command};
 use clap::Parser;
 use datafusion::error::{DataFusionError, Result};
@@ -47,19 +47,12 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(outcome) => return outcome as u8,
         Err(error) => error,
     };
-    let (status, message) = match error.find_root() {
+    let status = match error.find_root() {
         DataFusionError::IoError(error) if error.kind() == ErrorKind::BrokenPipe => return 0,
-        DataFusionError::Configuration(message) => (WRONG_USAGE, message.clone()),
-        DataFusionError::Internal(message) => {
-            (FAILED, format!("{message}; this is a fault of kronfusion, so please report it"))
-        }
-        DataFusionError::ResourcesExhausted(message) if !message.contains("--memory-limit") => {
-            (FAILED, format!("out of memory; raise --memory-limit or lower --threads ({message})"))
-        }
-        DataFusionError::SQL(error, _) => (FAILED, error.to_string()),
-        root => (FAILED, root.message().into_owned()),
+        DataFusionError::Configuration(_) => WRONG_USAGE,
+        _ => FAILED,
     };
-    eprintln!("error: {}", print::visible(&message));
+    eprintln!("error: {}", print::visible(&kronfusion::cause(&error)));
     status
 }
 
@@ -81,6 +74,8 @@ fn start(arguments: &Arguments) -> Result<Outcome> {
         let (mut reporter, stop) =
             (progress::Reporter::new(&settings.progress, arguments.running.quiet), stop_signal()?);
         let (ctx, running) = (settings.session(), &arguments.running);
+        let cluster = arguments.command.workers().map(|flags| commands::worker::attach(&ctx, flags)).transpose()?;
+        let serving = matches!(arguments.command, Command::Worker(_));
         let command = async {
             match &arguments.command {
                 Command::Fit(fit) => commands::estimate::fit(&ctx, fit, running).await,
@@ -89,16 +84,21 @@ fn start(arguments: &Arguments) -> Result<Outcome> {
                 Command::Sql(sql) => commands::sql::run(&ctx, sql, running).await,
                 Command::Inspect(source) => commands::inspect::run(&ctx, source).await,
                 Command::Simulate(simulate) => commands::simulate::run(&ctx, simulate, running).await,
+                Command::Report(report) => commands::report::run(&ctx, report, running).await,
+                Command::Worker(worker) => commands::worker::run(&ctx, worker, running).await,
             }
         };
         // Dropping the command cancels its query and removes what it had begun to write.
         let outcome = tokio::select! {
             biased;
-            () = stop => Err(DataFusionError::Execution("cancelled".into())),
+            () = stop => if serving { Ok(Outcome::Done) } else { Err(DataFusionError::Execution("cancelled".into())) },
             outcome = command => outcome,
-            never = reporter.follow() => match never {},
+            never = reporter.follow(), if !serving => match never {},
         };
-        reporter.finish(outcome.is_ok() && !matches!(arguments.command, Command::Inspect(_)));
+        if let Some(cluster) = cluster.filter(|_| outcome.is_ok()) {
+            progress::suspend(|| commands::worker::account(&cluster, running.quiet));
+        }
+        reporter.finish(outcome.is_ok() && !serving && !matches!(arguments.command, Command::Inspect(_)));
         outcome
     });
     runtime.shutdown_background();

@@ -40,13 +40,6 @@ pub(crate) fn outer<T: Copy>(vectors: &[Vec<T>], unit: T, join: impl Fn(T, T) ->
     })
 }
 
-/// For each cell of `shape`, the sum of its indices times `strides`.
-pub(crate) fn positions(shape: &Shape, strides: &[usize]) -> Vec<usize> {
-    let steps: Vec<Vec<_>> =
-        shape.sizes().iter().zip(strides).map(|(&d, &stride)| (0..d).map(|i| i * stride).collect()).collect();
-    outer(&steps, 0, |a, b| a + b)
-}
-
 /// Multiplies the fibres of each mode of whole samples by that mode's square matrix.
 pub(crate) fn multiply_modes(
     shape: &Shape,

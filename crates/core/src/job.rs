@@ -18,6 +18,11 @@ pub trait Monitor: Debug + Send + Sync {
 
     /// Takes back memory that was granted.
     fn release(&self, bytes: usize);
+
+    /// On a worker, the share of the table that it reads. The samples that it keeps must cross the network.
+    fn share(&self) -> Option<f64> {
+        None
+    }
 }
 
 /// A handle on a [`Monitor`]. The default has none: it grants all memory and never cancels.
@@ -50,6 +55,10 @@ impl Job {
     pub(crate) fn report(&self, residual: f64) -> Result<()> {
         self.monitor.iter().filter(|_| !self.quiet).for_each(|monitor| monitor.residual(residual));
         self.check()
+    }
+
+    pub(crate) fn share(&self) -> Option<f64> {
+        self.monitor.as_ref()?.share()
     }
 
     /// A lease on no memory yet.

@@ -43,7 +43,7 @@ mod whitener;
 
 pub use error::{Error, Result};
 pub use fit::{Fit, PathPoint};
-pub use flip_flop::{Moments, SampleAccumulator, SampleState, Scans, Stage, flip_flop, tlasso};
+pub use flip_flop::{Moments, SampleAccumulator, SampleState, Scans, Stage, Tracer, flip_flop, tlasso};
 pub use grams::{GramAccumulator, Grams};
 pub use job::{Job, Lease, Monitor};
 pub use kernel::Real;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use itertools::Itertools;
 
 use crate::kernel::Real;
-use crate::{Error, Result, Shape, grid};
+use crate::{Error, Result, Shape};
 
 /// The structure of the mean.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -58,7 +58,7 @@ impl Centring {
                     strides[mode] = classes;
                     classes *= shape.sizes()[mode];
                 }
-                let class_of = grid::positions(shape, &strides);
+                let class_of = shape.positions(&strides);
                 // Summing differences from a member keeps the mean of a constant class exact.
                 let (mut member, mut sums) = (vec![0.0; classes], vec![0.0; classes]);
                 class_of.iter().zip(cell_means).for_each(|(&class, &x)| member[class] = x);

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use itertools::Itertools;
 
 use crate::kernel::{self, Real};
-use crate::{Result, Shape, ensure, grid};
+use crate::{Result, Shape, ensure};
 
 /// How sample values are held. Arithmetic is always `f64`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -166,8 +166,7 @@ impl Samples {
         let permutes = modes.iter().copied().sorted().eq(0..self.shape.order());
         ensure!(permutes, Input, "{modes:?} is no permutation of the modes of shape {}", self.shape);
         let shape = Shape::new(modes.iter().map(|&mode| self.shape.sizes()[mode]))?;
-        let positions =
-            grid::positions(&shape, &modes.iter().map(|&mode| self.shape.stride(mode)).collect_vec());
+        let positions = shape.positions(&modes.iter().map(|&mode| self.shape.stride(mode)).collect_vec());
         let transposed = with_values!(self, |values| {
             let mut moved = Vec::with_capacity(values.len());
             values

@@ -69,6 +69,13 @@ impl Shape {
         (0..self.order()).map(move |mode| cell / self.stride(mode) % self.0[mode])
     }
 
+    /// Where each cell is, in row-major order, in a buffer with these strides.
+    pub fn positions(&self, strides: &[usize]) -> Vec<usize> {
+        let steps =
+            self.sizes().iter().zip(strides).map(|(&d, &stride)| (0..d).map(|i| i * stride).collect());
+        crate::grid::outer(&steps.collect::<Vec<Vec<_>>>(), 0, |a, b| a + b)
+    }
+
     /// The same cells as one long mode.
     pub fn flattened(&self) -> Self {
         Self([self.cells()].into())

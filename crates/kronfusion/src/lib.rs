@@ -18,17 +18,29 @@
 //! ```
 
 mod input;
+mod models;
 mod plan;
 mod session;
+mod statements;
 mod store;
 mod table;
 
 pub use datafusion;
-pub use input::{Candidate, Columns, Input, Selected};
+pub use input::{Candidate, Columns, Input, Selected, Table};
 pub use kronfusion_arrow::stored::Stored;
 pub use kronfusion_arrow::{Hints, Layout, Order};
 pub use kronfusion_core::{Axes, Centring, Edge, Fit, Grams, Kind, Matrix, Method, Model, PathPoint, Shape};
 pub use kronfusion_udfs::{Progress, aggregate_functions, expr_fn, scalar_functions};
+pub use models::{ModelFile, describe_key};
 pub use session::{Settings, register, session};
+pub use statements::{cause, execute};
 pub use store::Output;
 pub use table::{ParquetTable, read_parquet};
+
+/// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.
+#[doc(hidden)]
+pub mod execution {
+    pub use crate::plan::{Behaviour, Placement, Rows, TensorPlans, Traces, Wrapper, scans};
+    pub use crate::store::{Address, Admit, UNREACHABLE};
+    pub use crate::table::{OpenShare, Reading, Share, TensorScanExec};
+}

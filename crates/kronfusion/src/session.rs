@@ -14,9 +14,8 @@ use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::logical_expr::CreateExternalTable;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use kronfusion_udfs::{
-    Progress, ShapeLiterals, TensorChecks, aggregate_functions, machine_memory, scalar_functions,
-};
+use kronfusion_udfs::execution::{ShapeLiterals, TensorChecks, machine_memory};
+use kronfusion_udfs::{Progress, aggregate_functions, scalar_functions};
 
 use crate::ParquetTable;
 use crate::plan::TensorPlans;

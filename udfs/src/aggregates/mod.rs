@@ -10,16 +10,25 @@ pub(crate) mod teralasso_path;
 pub(crate) mod tlasso;
 
 use datafusion::logical_expr::AggregateUDF;
+use kronfusion_core::Method::{
+    self, FlipFlop, Gemini, Grams, PartialTraces, TeraLasso, TeraLassoPath, Tlasso,
+};
+
+use crate::estimator::Spec;
+
+pub(crate) fn spec(method: Method) -> &'static Spec {
+    match method {
+        Grams => &tensor_grams::SPEC,
+        PartialTraces => &partial_traces::SPEC,
+        FlipFlop => &flip_flop::SPEC,
+        TeraLasso => &teralasso::SPEC,
+        TeraLassoPath => &teralasso_path::SPEC,
+        Gemini => &gemini::SPEC,
+        Tlasso => &tlasso::SPEC,
+    }
+}
 
 pub(crate) fn all() -> Vec<AggregateUDF> {
-    let estimators = [
-        &tensor_grams::SPEC,
-        &partial_traces::SPEC,
-        &flip_flop::SPEC,
-        &teralasso::SPEC,
-        &teralasso_path::SPEC,
-        &gemini::SPEC,
-        &tlasso::SPEC,
-    ];
-    estimators.iter().map(|spec| spec.udaf()).chain([tensor_agg::TensorAgg::udaf()]).collect()
+    let methods = [Grams, PartialTraces, FlipFlop, TeraLasso, TeraLassoPath, Gemini, Tlasso];
+    methods.into_iter().map(|method| spec(method).udaf()).chain([tensor_agg::TensorAgg::udaf()]).collect()
 }

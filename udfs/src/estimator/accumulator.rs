@@ -56,11 +56,12 @@ impl Groups {
     ) -> Result<()> {
         // Neighbouring rows mostly have the same group and the very same view.
         let views = models.as_binary_view_opt().map(|packed| packed.views());
-        for (group, _, row) in rows
-            .map(|row| (group_of(indices, row), views.map(|views| views[row]), row))
-            .dedup_by(|a, b| (a.0, a.1) == (b.0, b.1))
-        {
-            self.groups[group].set_model(&self.call, models, row)?;
+        let same = |a: usize, b: usize| match views {
+            Some(views) => views[a] == views[b],
+            None => models.slice(a, 1).to_data() == models.slice(b, 1).to_data(),
+        };
+        for row in rows.dedup_by(|&a, &b| group_of(indices, a) == group_of(indices, b) && same(a, b)) {
+            self.groups[group_of(indices, row)].set_model(&self.call, models, row)?;
         }
         Ok(())
     }

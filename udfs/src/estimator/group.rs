@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::FieldRef;
+use datafusion::common::exec_err;
 use datafusion::error::Result;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_core::{
@@ -111,17 +112,17 @@ impl Group {
 
     /// Takes the model argument from a row of the group.
     pub fn set_model(&mut self, call: &Call, models: &ArrayRef, row: usize) -> Result<()> {
-        if let Some(packed) = models::pack(models, row)? {
-            match &self.model {
-                Some((known, _)) if models::digest(known) != models::digest(&packed) => {
+        let Some(packed) = models::pack(models, row)? else { return Ok(()) };
+        match &self.model {
+            None => self.model = Some((packed.clone(), call.models.unpack(&packed)?)),
+            Some((bytes, _)) if models::digest(bytes) == models::digest(&packed) => {}
+            // The same model may be packed with other padding.
+            Some((_, known)) => {
+                let other = call.models.unpack(&packed)?;
+                if (known.factors(), known.mean()) != (other.factors(), other.mean()) {
                     let method = call.spec.method;
-                    return Err(Error::Input(format!(
-                        "{method} was given two models in one group; add the model's key to GROUP BY"
-                    )))
-                    .or_fail();
+                    return exec_err!("{method} was given two models in one group; add the model's key to GROUP BY");
                 }
-                Some(_) => {}
-                None => self.model = Some((packed.clone(), call.models.unpack(&packed)?)),
             }
         }
         Ok(())

@@ -96,7 +96,7 @@ impl Spec {
         let types = args.iter().map(|arg| context.get_data_type(arg)).collect::<Result<Vec<_>>>()?;
         let (model, options) = self.roles(types.iter())?;
         if let Some(at) = model.filter(|&at| matches!(types[at], DataType::Struct(_))) {
-            args[at] = Pack::wrap(args[at].clone());
+            args[at] = Pack::udf().call(vec![args[at].clone()]);
         }
         if let Some((at, Some(given))) = options.map(|at| (at, args[at].as_literal())) {
             self.options(given)?;

@@ -47,7 +47,15 @@ pub(crate) struct Spec {
 
 impl Spec {
     pub fn udf(&'static self) -> ScalarUDF {
-        Scalar { spec: self, signature: Signature::user_defined(Volatility::Immutable), models: None }.into()
+        self.with_models(None)
+    }
+
+    pub fn for_one_call(&'static self) -> ScalarUDF {
+        self.with_models(Some(ModelCache::default()))
+    }
+
+    fn with_models(&'static self, models: Option<ModelCache>) -> ScalarUDF {
+        Scalar { spec: self, signature: Signature::user_defined(Volatility::Immutable), models }.into()
     }
 
     fn takes(&self) -> impl Iterator<Item = Takes> {
@@ -133,12 +141,10 @@ impl ScalarUDFImpl for Scalar {
             args.iter_mut().zip(self.spec.takes()).filter(|(_, takes)| *takes == Takes::SharedModel)
         {
             if arg.any_column_refs() && Fit::is(&context.get_data_type(arg)?) {
-                *arg = Pack::wrap(std::mem::take(arg));
+                *arg = Pack::udf().call(vec![std::mem::take(arg)]);
             }
         }
-        let own =
-            Self { spec: self.spec, signature: self.signature.clone(), models: Some(ModelCache::default()) };
-        Ok(ExprSimplifyResult::Simplified(ScalarUDF::from(own).call(args)))
+        Ok(ExprSimplifyResult::Simplified(self.spec.for_one_call().call(args)))
     }
 
     fn invoke_with_args(&self, mut args: ScalarFunctionArgs) -> Result<ColumnarValue> {

@@ -1,5 +1,6 @@
 //! The scalar functions, one a file.
 
+pub(crate) mod cells;
 pub(crate) mod edges;
 pub(crate) mod fisher_rao;
 pub(crate) mod kl_divergence;

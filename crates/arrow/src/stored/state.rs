@@ -1,8 +1,8 @@
-//! The flip-flop's partial aggregate. It never outlives a query, so it is no stored format of the project.
+//! What the stages of a flip-flop send each other. It never outlives a query, so it is no stored format.
 
 use bytes::Bytes;
 use itertools::Itertools;
-use kronfusion_core::{Moments, SampleState, Samples, Width};
+use kronfusion_core::{Moments, SampleState, Samples, Tracer, Width, flatten};
 
 use super::{Members, Record, Stored};
 use crate::Result;
@@ -58,6 +58,28 @@ impl Stored for SampleState {
                 .map(|(mean, spread)| Moments { mean, spread }),
             rounding,
             axes,
+        })
+    }
+}
+
+impl Stored for Tracer {
+    const NAME: &str = "a request for partial traces";
+    const MARKS: &[&str] = &["roots"];
+
+    fn write(members: Members<'_, Self>) -> Members<'_, Self> {
+        members
+            .add("shape", |tracer| Some(tracer.shape.sizes().iter().map(|&d| d as i64).collect_vec()))
+            .add("centring", |tracer| tracer.centring.as_ref().map(ToString::to_string))
+            .add("roots", |tracer| {
+                Some(tracer.roots.iter().map(|root| flatten(&root.transpose().to_owned())).collect_vec())
+            })
+    }
+
+    fn read(record: &Record<'_>) -> Result<Self> {
+        Ok(Self {
+            shape: record.axes()?.shape().clone(),
+            centring: record.optional::<String>("centring")?.map(|text| text.parse()).transpose()?,
+            roots: record.matrices("roots")?,
         })
     }
 }

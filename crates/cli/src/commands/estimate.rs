@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
 use datafusion::arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take_record_batch};
-use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::{config_datafusion_err, config_err, exec_err};
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
@@ -12,15 +11,15 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::prelude::SessionContext;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use kronfusion::{Fit, Grams, Method, ParquetTable, Selected, Stored, expr_fn};
+use kronfusion::{Fit, Grams, Method, ParquetTable, Selected, Stored, describe_key, expr_fn};
 use kronfusion_core::Options;
+use kronfusion_report::summary::{self, plural};
 use serde_json::{Map, Value, json};
 
 use super::models::Models;
 use crate::Outcome;
 use crate::arguments::{self, Aggregate, Running};
 use crate::print::{self, Printer};
-use crate::summary::{self, plural};
 
 /// The groups that the summary shows in full, and the problems that it lists.
 const GROUPS_SHOWN: usize = 10;
@@ -74,15 +73,15 @@ async fn run(
 
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?;
     let Selected { mut frame, samples, keys, .. } =
-        flags.source.input(&flags.group_by).select(ctx, &table).await?;
+        flags.source.input(&flags.group_by)?.select(ctx, &table.clone().into()).await?;
     let (options, name) = (Value::Object(options), if method == Method::Grams { "grams" } else { "model" });
     if flags.group_by.iter().any(|key| key == name) {
         return config_err!(
             "the result's own column is named {name}, so it cannot group by one of that name; use kronfusion sql"
         );
     }
-    let call = match (method, start) {
-        (_, Some(start)) => {
+    let call = match start {
+        Some(start) => {
             let models = Models::read(ctx, start).await?;
             if !models.keys.is_empty() && models.keys != flags.group_by {
                 return exec_err!(
@@ -94,11 +93,7 @@ async fn run(
             (frame, model, _) = models.attach(ctx, frame, &keys)?;
             expr_fn::flip_flop_from(samples, model, options)
         }
-        (Method::FlipFlop, _) => expr_fn::flip_flop(samples, options),
-        (Method::TeraLasso, _) => expr_fn::teralasso(samples, options),
-        (Method::Gemini, _) => expr_fn::gemini(samples, options),
-        (Method::Tlasso, _) => expr_fn::tlasso(samples, options),
-        _ => expr_fn::tensor_grams(samples, options),
+        None => expr_fn::estimate(method, samples, options),
     };
     let batches =
         in_key_order(frame.aggregate(keys, vec![call.alias(name)])?.execute_stream().await?).await?;
@@ -149,6 +144,7 @@ impl Report {
     /// Fails on a result that must not be written.
     fn observe(&mut self, batch: RecordBatch) -> Result<RecordBatch> {
         let Some((results, keys)) = batch.columns().split_last() else { return Ok(batch) };
+        let key_columns = batch.project(&(0..keys.len()).collect_vec())?;
         let problems =
             results.as_struct().column_by_name("problem").map(|problems| problems.as_string::<i32>());
         for row in 0..batch.num_rows() {
@@ -157,22 +153,7 @@ impl Report {
             if keys.is_empty() && (problem.is_some() || results.is_null(row)) {
                 return exec_err!("{}: {}", self.input, problem.unwrap_or("there are no samples"));
             }
-            let value = |key: &dyn Array| {
-                if key.is_null(row) {
-                    "NULL".into()
-                } else {
-                    array_value_to_string(key, row).unwrap_or_default()
-                }
-            };
-            let key = || {
-                batch
-                    .schema_ref()
-                    .fields()
-                    .iter()
-                    .zip(keys)
-                    .map(|(field, key)| format!("{} = {}", field.name(), value(key)))
-                    .join(", ")
-            };
+            let key = || describe_key(&key_columns, row);
             self.problems.extend(problem.map(|problem| format!("{}: {problem}", key())));
             self.groups += 1;
             if self.groups <= GROUPS_SHOWN && self.printer.is_none() {

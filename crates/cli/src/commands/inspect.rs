@@ -8,11 +8,13 @@ use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext};
 use indicatif::DecimalBytes;
 use itertools::Itertools;
-use kronfusion::{Axes, Candidate, Columns, Fit, Grams, Hints, Input, Layout, Order, ParquetTable, Stored};
+use kronfusion::{
+    Axes, Candidate, Columns, Fit, Grams, Hints, Input, Layout, Order, ParquetTable, Stored, Table,
+};
 use kronfusion_arrow::is_number;
+use kronfusion_report::summary::{self, plural};
 
 use crate::arguments::Source;
-use crate::summary::{self, plural};
 use crate::{Outcome, print};
 
 /// The most candidates to describe one by one. More than that are a wide table.
@@ -24,7 +26,8 @@ pub async fn run(ctx: &SessionContext, flags: &Source) -> Result<Outcome> {
     let counts =
         [plural(table.files(), "file"), plural(table.rows(), "row"), plural(schema.fields().len(), "column")];
     let mut lines = vec![format!("{table}: {}, {size}", counts.join(", "))];
-    let (input, inspector) = (flags.input(&[]), Inspector { ctx, table: &table, flags });
+    let table = Table::from(table);
+    let (input, inspector) = (flags.input(&[])?, Inspector { ctx, table: &table, flags });
 
     let candidates = Candidate::all(&table);
     if !matches!(input.columns, Columns::Any) {
@@ -40,7 +43,7 @@ pub async fn run(ctx: &SessionContext, flags: &Source) -> Result<Outcome> {
             let columns = if candidates.len() > 1 { Columns::Named(candidate.name()) } else { Columns::Any };
             lines.extend(inspector.candidate(candidate, &Input { columns, ..input.clone() }).await?);
         }
-        lines.extend(inspector.without_a_column(&schema, &candidates));
+        lines.extend(inspector.without_a_column(&input, &schema, &candidates));
     }
     print::text(print::visible(&(lines.join("\n") + "\n")).as_bytes())?;
     Ok(Outcome::Done)
@@ -82,7 +85,7 @@ fn first_axes(layout: &Layout, value: Option<&ArrayRef>) -> kronfusion_arrow::Re
 
 struct Inspector<'a> {
     ctx: &'a SessionContext,
-    table: &'a ParquetTable,
+    table: &'a Table,
     flags: &'a Source,
 }
 
@@ -117,9 +120,8 @@ impl Inspector<'_> {
 
     async fn candidate(&self, candidate: &Candidate, input: &Input) -> Result<Vec<String>> {
         let title = format!("column \"{}\"", candidate.name());
-        let value = || async {
-            first(self.ctx.read_table(std::sync::Arc::new(self.table.clone()))?, candidate.expr()).await
-        };
+        let value =
+            || async { first(self.ctx.read_table(self.table.provider.clone())?, candidate.expr()).await };
         if candidate.is_statistics() {
             let grams = value().await?.and_then(|value| Grams::from_row(&value, 0).transpose());
             let shape = grams.map(|grams| {
@@ -199,8 +201,7 @@ impl Inspector<'_> {
     }
 
     /// The ways to read several columns, and what to say of a table that has no samples in one.
-    fn without_a_column(&self, schema: &Schema, candidates: &[Candidate]) -> Vec<String> {
-        let input = self.flags.input(&[]);
+    fn without_a_column(&self, input: &Input, schema: &Schema, candidates: &[Candidate]) -> Vec<String> {
         if let Some(models) = schema.fields().iter().find(|field| Fit::is(field.data_type())) {
             return vec![format!(
                 "\ncolumn \"{}\" holds models; use them with kronfusion score --model, or in kronfusion sql",
@@ -242,7 +243,7 @@ impl Inspector<'_> {
                 .filter(|name| name.chars().all(char::is_alphanumeric))
                 .map_or("COL", String::as_str);
             lines.push("\nno column holds tensors; for a row per cell --sample and --modes are missing, and for a column per cell --columns".into());
-            lines.push(self.command(&input, &format!("--sample COL --modes COL,… --value {value}")));
+            lines.push(self.command(input, &format!("--sample COL --modes COL,… --value {value}")));
         }
         lines
     }

@@ -3,9 +3,11 @@
 pub mod estimate;
 pub mod inspect;
 mod models;
+pub mod report;
 pub mod score;
 pub mod simulate;
 pub mod sql;
+pub mod worker;
 
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray, Float64Array, RecordBatch};
-use datafusion::arrow::compute::{concat_batches, filter_record_batch};
+use datafusion::arrow::compute::filter_record_batch;
 use datafusion::common::{JoinType, exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, Operator, binary_expr, scalar_subquery};
 use datafusion::prelude::{DataFrame, SessionContext, ident, lit};
 use itertools::Itertools;
-use kronfusion::{Fit, Stored, read_parquet};
+use kronfusion::ModelFile;
 
 /// Names that no user's column has.
 const MODEL: &str = "kronfusion model";
@@ -27,20 +27,12 @@ pub struct Models {
 
 impl Models {
     pub async fn read(ctx: &SessionContext, path: &str) -> Result<Self> {
-        let frame = read_parquet(ctx, &[path]).await?;
-        let schema = Arc::clone(frame.schema().inner());
-        let Ok(at) = schema.fields().iter().positions(|field| Fit::is(field.data_type())).exactly_one()
-        else {
-            return exec_err!(
-                "{path}: it should have one column of models, as kronfusion fit --output writes"
-            );
-        };
-        let all = concat_batches(&schema, &frame.collect().await?)?;
-        let keys = (0..all.num_columns()).filter(|&column| column != at && all.num_rows() > 1).collect_vec();
+        let file = ModelFile::read(ctx, path, None).await?;
+        let rows = file.models.len();
+        let keys = file.keys.project(&(0..file.keys.num_columns()).filter(|_| rows > 1).collect_vec())?;
         let (mut peaks, mut problem) = (Vec::new(), None);
-        for row in 0..all.num_rows() {
-            let fit = Fit::from_row(all.column(at), row)
-                .map_err(|error| exec_datafusion_err!("{path}: {error}"))?;
+        for row in 0..rows {
+            let fit = file.fit(row)?;
             problem = problem.or_else(|| fit.as_ref()?.model.as_ref().err().cloned());
             let peak = fit.and_then(|fit| fit.model.ok()).map(|model| model.peak_log_density()).transpose();
             peaks.push(peak.map_err(|error| exec_datafusion_err!("{path}: {error}"))?);
@@ -51,19 +43,17 @@ impl Models {
                 problem.map(|problem| format!(", only the problem that {problem}")).unwrap_or_default()
             );
         }
-        let distinct = ctx.read_batch(all.project(&keys)?)?;
-        if all.num_rows() > 1 && (keys.is_empty() || distinct.distinct()?.count().await? < all.num_rows()) {
+        if rows > 1
+            && (keys.num_columns() == 0 || ctx.read_batch(keys.clone())?.distinct()?.count().await? < rows)
+        {
             return exec_err!("{path}: it has several models, and its other columns do not tell them apart");
         }
         let usable: BooleanArray = peaks.iter().map(|peak| Some(peak.is_some())).collect();
-        let key_columns = keys
-            .iter()
-            .enumerate()
-            .map(|(number, &column)| (key_name(number), Arc::clone(all.column(column))));
+        let key_columns = (0..).map(key_name).zip(keys.columns().iter().cloned());
         let own: [(String, ArrayRef); 2] =
-            [(MODEL.into(), Arc::clone(all.column(at))), (PEAK.into(), Arc::new(Float64Array::from(peaks)))];
+            [(MODEL.into(), file.models), (PEAK.into(), Arc::new(Float64Array::from(peaks)))];
         let table = filter_record_batch(&RecordBatch::try_from_iter(key_columns.chain(own))?, &usable)?;
-        let keys = keys.iter().map(|&column| schema.field(column).name().clone()).collect();
+        let keys = keys.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
         Ok(Self { keys, problems: usable.false_count(), table })
     }
 

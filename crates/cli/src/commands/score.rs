@@ -5,13 +5,13 @@ use datafusion::logical_expr::Expr;
 use datafusion::prelude::{SessionContext, ident, lit};
 use itertools::Itertools;
 use kronfusion::{ParquetTable, Selected, expr_fn};
+use kronfusion_report::summary::plural;
 use serde_json::json;
 
 use super::models::Models;
 use crate::Outcome;
 use crate::arguments::{Running, Score};
 use crate::print::Printer;
-use crate::summary::plural;
 
 const ROW: &str = "kronfusion row";
 const SCORES: [&str; 2] = ["log_likelihood", "mahalanobis"];
@@ -21,7 +21,7 @@ pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Resu
     let models = Models::read(ctx, &flags.model).await?;
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?.with_row_numbers(ROW);
     let Selected { frame, samples, keys, sources } =
-        flags.source.input(&models.keys).select(ctx, &table).await?;
+        flags.source.input(&models.keys)?.select(ctx, &table.into()).await?;
 
     let names = frame.schema().fields().iter().map(|field| field.name().clone());
     let kept = names.filter(|name| !sources.contains(name) && !SCORES.contains(&name.as_str())).collect_vec();

@@ -14,9 +14,9 @@ use itertools::Itertools;
 use kronfusion::{Axes, Fit, Model, Output, Stored};
 use kronfusion_arrow::{Run, Tensors, tensor};
 use kronfusion_core::{Samples, Width, parse_labels};
+use kronfusion_report::summary::{self, plural};
 
 use crate::arguments::{Running, Simulate, read_labels};
-use crate::summary::{self, plural};
 use crate::{Outcome, print};
 
 /// The values in a batch, unless one sample has more.

@@ -20,6 +20,8 @@ pub struct SampleAccumulator {
     dropped: u64,
     rounding: f64,
     pub(super) reservoir: Reservoir,
+    /// The most bytes of samples to keep, unless they are on their way to a scatter.
+    most_kept: usize,
     /// `None` while the reservoir has every sample.
     moments: Option<MomentAccumulator>,
 }
@@ -46,7 +48,16 @@ pub struct SampleState {
 impl SampleAccumulator {
     /// An empty accumulator, which asks `job` for the memory to keep samples.
     pub fn new(axes: Axes, job: &Job) -> Self {
-        Self { axes, n: 0, dropped: 0, rounding: 0.0, reservoir: Reservoir::new(job), moments: None }
+        let most_kept = job.share().map_or(usize::MAX, |share| bytes_to_send(axes.shape(), share));
+        Self {
+            axes,
+            n: 0,
+            dropped: 0,
+            rounding: 0.0,
+            reservoir: Reservoir::new(job),
+            most_kept,
+            moments: None,
+        }
     }
 
     /// The bytes that this accumulator holds and that its job does not know of.
@@ -107,7 +118,7 @@ impl SampleAccumulator {
         if self.moments.is_none() {
             let scatter_bytes = shape.cells().pow(2).saturating_mul(size_of::<f64>());
             let cheaper = scatter_is_cheaper(shape);
-            if self.reservoir.fits(if cheaper { scatter_bytes.max(ALLOWANCE) } else { usize::MAX }) {
+            if self.reservoir.fits(if cheaper { scatter_bytes.max(ALLOWANCE) } else { self.most_kept }) {
                 return Ok(());
             }
             let small = cheaper || shape.cells() <= SCATTER_CELLS;
@@ -117,7 +128,7 @@ impl SampleAccumulator {
         let cap = if matches!(self.moments, Some(MomentAccumulator::Scatter(_))) {
             2 * ALLOWANCE
         } else {
-            SUBSAMPLE
+            SUBSAMPLE.min(self.most_kept)
         };
         while !self.reservoir.fits(cap) {
             self.reservoir.thin_to(self.reservoir.halvings() + 1);
@@ -132,13 +143,20 @@ impl SampleAccumulator {
 
     /// The state, and the reservoir that holds the memory for its samples.
     pub(super) fn dismantle(self) -> Result<(SampleState, Reservoir)> {
-        let Self { axes, n, dropped, rounding, mut reservoir, moments } = self;
+        let Self { axes, n, dropped, rounding, mut reservoir, moments, .. } = self;
         reservoir.join_loose();
         let moments =
             moments.map(MomentAccumulator::finish).transpose()?.flatten().map(|(_, moments)| moments);
         let (halvings, kept) = (reservoir.halvings(), reservoir.batches().to_vec());
         Ok((SampleState { axes, n, dropped, rounding, halvings, kept, moments }, reservoir))
     }
+}
+
+/// A worker's part of a subsample that is large enough to steer the scans: some 60 fibres for each index.
+fn bytes_to_send(shape: &Shape, share: f64) -> usize {
+    let (p, d) = (shape.cells() as f64, shape.sizes().iter().max().map_or(1.0, |&d| d as f64));
+    let samples = ((60.0 * d * d / p).max(128.0) * share).max(4.0);
+    ((samples * p * 4.0) as usize).max(ALLOWANCE)
 }
 
 /// The scatter takes p / 2 multiply-adds a value. Samples take some six passes of Σ d_k / 2, and their copying.

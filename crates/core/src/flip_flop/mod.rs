@@ -25,7 +25,8 @@ use setting::Setting;
 use source::Held;
 
 use crate::{
-    Error, Fit, GramAccumulator, Job, Method, Model, Options, Result, Samples, Shape, Whitener, ensure,
+    Centring, Error, Fit, GramAccumulator, Job, Matrix, Method, Model, Options, Result, Samples, Shape,
+    Whitener, ensure,
 };
 
 const CHANGED: &str = "the samples do not fit in memory, and a second scan of the input gave other rows than the first; \
@@ -61,7 +62,7 @@ fn fit_in_memory(method: Method, samples: &Samples, options: &Options) -> Result
         match stage {
             Stage::Done(fit) => return Ok(*fit),
             Stage::Scan(scans) => {
-                let mut traces = scans.accumulator()?;
+                let mut traces = scans.tracer().accumulator()?;
                 traces.push(samples)?;
                 stage = scans.advance(traces, &job)?;
             }
@@ -137,15 +138,34 @@ fn solve_scatter(setting: &Setting, stand_ins: Held, job: &Job) -> Result<Option
 pub struct Scans {
     setting: Setting,
     iteration: Iteration,
-    whitener: Arc<Whitener>,
     /// Holds the memory for the subsample.
     reservoir: Reservoir,
 }
 
+/// What a scan for the partial traces at one model has to know, wherever it runs.
+#[derive(Debug, Clone)]
+pub struct Tracer {
+    /// The shape of the samples.
+    pub shape: Shape,
+    /// Their mean.
+    pub centring: Option<Centring>,
+    /// The lower-triangular root of each factor.
+    pub roots: Vec<Matrix>,
+}
+
+impl Tracer {
+    /// An accumulator for the scan, or for a part of it.
+    pub fn accumulator(self) -> Result<GramAccumulator> {
+        let fits = self.roots.iter().map(Matrix::nrows).eq(self.shape.sizes().iter().copied());
+        ensure!(fits, Input, "the roots of a model do not fit shape {}", self.shape);
+        let whitener = Arc::new(Whitener::new(&self.shape, self.roots));
+        GramAccumulator::whitened(self.shape.into(), self.centring, whitener)
+    }
+}
+
 impl Scans {
     fn stage(setting: Setting, iteration: Iteration, reservoir: Reservoir) -> Stage {
-        let whitener = Arc::new(Whitener::new(setting.fit.axes.shape(), iteration.roots.clone()));
-        Stage::Scan(Box::new(Self { setting, iteration, whitener, reservoir }))
+        Stage::Scan(Box::new(Self { setting, iteration, reservoir }))
     }
 
     /// The shape of the samples.
@@ -153,18 +173,15 @@ impl Scans {
         self.setting.fit.axes.shape()
     }
 
-    /// An accumulator of partial traces for the next scan, or for a part of it.
-    pub fn accumulator(&self) -> Result<GramAccumulator> {
-        GramAccumulator::whitened(
-            self.shape().clone().into(),
-            self.setting.fit.centring.clone(),
-            Arc::clone(&self.whitener),
-        )
+    /// What the next scan must compute.
+    pub fn tracer(&self) -> Tracer {
+        let centring = self.setting.fit.centring.clone();
+        Tracer { shape: self.shape().clone(), centring, roots: self.iteration.roots.clone() }
     }
 
     /// Takes the partial traces of a whole scan.
     pub fn advance(self, scan: GramAccumulator, job: &Job) -> Result<Stage> {
-        let Self { mut setting, mut iteration, reservoir, .. } = self;
+        let Self { mut setting, mut iteration, reservoir } = self;
         let traces =
             scan.triangular_traces()?.filter(|scan| setting.has_same_samples(scan)).map(|scan| scan.grams);
         let traces = traces.ok_or_else(|| Error::Input(CHANGED.into()))?;

@@ -108,7 +108,7 @@ impl Held {
     /// The quicker way to take one mode at a time, if there is one and the memory for it is granted.
     pub fn working_copy(&self, job: &Job) -> Option<Whitened> {
         let lease =
-            job.try_lease(self.value_count() * size_of::<f64>()).filter(|_| self.shape.order() > 2)?;
+            (self.shape.order() > 2).then(|| job.try_lease(self.value_count() * size_of::<f64>()))??;
         let values = self.centred();
         let applied = self.shape.sizes().iter().map(|&d| Mat::identity(d, d)).collect();
         Some(Whitened { shape: self.shape.clone(), n: self.n, values, applied, _lease: lease })

@@ -207,6 +207,15 @@ impl Model {
         Ok(faer::Scale(others) * linalg::symmetric_product(own.as_ref(), own.transpose()))
     }
 
+    /// The factors of a product model's covariance. That of a sum model has none, so it gives its mode covariances.
+    pub fn covariance_factors(&self) -> Result<Vec<Matrix>> {
+        if self.kind == Kind::Sum {
+            return (0..self.shape().order()).map(|mode| self.mode_covariance(mode)).collect();
+        }
+        let inverses = self.roots()?.roots().iter().map(linalg::invert_lower);
+        Ok(inverses.map(|b| linalg::symmetric_product(b.as_ref(), b.transpose())).collect())
+    }
+
     /// log det Ω / p.
     fn mean_log_eigenvalue(&self) -> Result<f64> {
         Ok(match self.kind {

@@ -58,7 +58,7 @@ pub fn fit_in_parts(
         match stage {
             Stage::Done(fit) => return *fit,
             Stage::Scan(scans) => {
-                let mut traces = scans.accumulator().unwrap();
+                let mut traces = scans.tracer().accumulator().unwrap();
                 traces.push(samples).unwrap();
                 stage = scans.advance(traces, &job).unwrap();
             }

@@ -1,7 +1,6 @@
 //! Finding the column that a user means.
 
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields};
-use datafusion::catalog::TableProvider;
 use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::functions::core::expr_fn::get_field;
@@ -12,8 +11,7 @@ use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout};
 use kronfusion_core::{Fit, Grams};
 
-use super::Input;
-use crate::ParquetTable;
+use super::{Input, Table};
 
 /// A column, or a member of a struct column, that could hold samples or stored statistics.
 #[derive(Debug, Clone)]
@@ -26,7 +24,7 @@ pub struct Candidate {
 
 impl Candidate {
     /// All candidates of a table.
-    pub fn all(table: &ParquetTable) -> Vec<Self> {
+    pub fn all(table: &Table) -> Vec<Self> {
         Self::fields(table.schema().fields(), &[]).into_iter().filter(Self::could_hold).collect()
     }
 
@@ -76,7 +74,7 @@ impl Candidate {
 }
 
 /// The field with this name, or else the only one that has it in another letter case.
-pub(super) fn named(table: &ParquetTable, name: &str) -> Result<Candidate> {
+pub(super) fn named(table: &Table, name: &str) -> Result<Candidate> {
     let fields = Candidate::fields(table.schema().fields(), &[]);
     let exact = fields.iter().filter(|field| field.name() == name).min_by_key(|field| field.path.len());
     match exact
@@ -88,7 +86,7 @@ pub(super) fn named(table: &ParquetTable, name: &str) -> Result<Candidate> {
 }
 
 /// The stored name of a top-level column.
-pub(super) fn column(table: &ParquetTable, name: &str) -> Result<String> {
+pub(super) fn column(table: &Table, name: &str) -> Result<String> {
     match &named(table, name)?.path[..] {
         [column] => Ok(column.clone()),
         _ => plan_err!(
@@ -97,7 +95,7 @@ pub(super) fn column(table: &ParquetTable, name: &str) -> Result<String> {
     }
 }
 
-pub(super) fn list_columns(table: &ParquetTable) -> String {
+pub(super) fn list_columns(table: &Table) -> String {
     const SHOWN: usize = 20;
     let schema = table.schema();
     let more = schema.fields().len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
@@ -108,7 +106,7 @@ pub(super) fn list_columns(table: &ParquetTable) -> String {
 }
 
 /// The one column that could be read with the input's hints.
-pub(super) fn only_candidate(table: &ParquetTable, input: &Input) -> Result<Candidate> {
+pub(super) fn only_candidate(table: &Table, input: &Input) -> Result<Candidate> {
     let mut candidates = Candidate::all(table);
     candidates.retain(|candidate| !input.keys.contains(&candidate.name()));
     let suits = |candidate: &Candidate| match &input.hints {

@@ -1,27 +1,24 @@
 //! Long tables: a row for each cell, with any values as its indices.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array};
-use datafusion::arrow::compute::{cast, concat, take};
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Float64Type};
-use datafusion::arrow::row::{RowConverter, SortField};
+use datafusion::arrow::compute::{cast, concat};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::arrow::util::display::array_value_to_string;
-use datafusion::catalog::TableProvider;
 use datafusion::common::{exec_err, plan_err};
 use datafusion::error::Result;
-use datafusion::logical_expr::{ColumnarValue, Expr, Volatility, create_udf, lit};
+use datafusion::logical_expr::{Expr, lit};
 use datafusion::prelude::{DataFrame, ident};
 use futures::future::try_join_all;
 use itertools::Itertools;
-use kronfusion_arrow::{Error, Hints, is_number};
+use kronfusion_arrow::{Hints, is_number};
 use kronfusion_core::Shape;
-use kronfusion_udfs::{expr_fn, to_datafusion};
+use kronfusion_udfs::execution::{self, to_datafusion};
+use kronfusion_udfs::expr_fn;
 use serde_json::json;
 
-use super::{Input, Selected, choice};
-use crate::ParquetTable;
+use super::{Input, Selected, Table, choice};
 
 /// The most values in an index column. No solver could take a mode of this size.
 const MOST_INDICES: usize = 1 << 20;
@@ -29,7 +26,7 @@ const MOST_INDICES: usize = 1 << 20;
 /// `columns` has the names of the sample's, of the modes' and of the value's.
 pub(super) async fn select(
     frame: DataFrame,
-    table: &ParquetTable,
+    table: &Table,
     input: &Input,
     columns: [&[String]; 3],
     keys: Vec<String>,
@@ -67,7 +64,8 @@ pub(super) async fn select(
 
     // Samples of different groups may have the same name.
     let group_by = keys.iter().chain(samples.iter().map(|field| field.name())).unique().map(ident).collect();
-    let cells = expr_fn::tensor_agg(checked(&value, input.allow_missing), indices, shape.sizes());
+    let checked = execution::finite(ident(value.name()), input.allow_missing);
+    let cells = expr_fn::tensor_agg(checked, indices, shape.sizes());
     Ok(Selected {
         frame: frame.aggregate(group_by, vec![cells.alias(value.name())])?,
         samples: expr_fn::tensor(
@@ -81,7 +79,7 @@ pub(super) async fn select(
 }
 
 /// The values of an index column, ascending.
-async fn levels(frame: DataFrame, table: &ParquetTable, name: &str) -> Result<ArrayRef> {
+async fn levels(frame: DataFrame, table: &Table, name: &str) -> Result<ArrayRef> {
     let distinct = frame.select([ident(name)])?.distinct()?.sort_by(vec![ident(name)])?;
     let batches = distinct.limit(0, Some(MOST_INDICES + 1))?.collect().await?;
     let levels = batches
@@ -113,72 +111,5 @@ fn index_of(mode: &Field, levels: &ArrayRef) -> Result<Expr> {
             return Ok(datafusion::prelude::cast(ident(mode.name()), DataType::Int64) - lit(first - 1));
         }
     }
-    let converter = RowConverter::new(vec![SortField::new(levels.data_type().clone())])?;
-    let places: HashMap<Vec<u8>, i64> = converter
-        .convert_columns(&[Arc::clone(levels)])?
-        .iter()
-        .map(|row| row.data().to_vec())
-        .zip(1..)
-        .collect();
-    let look_up = move |values: &ArrayRef| {
-        let rows = converter.convert_columns(&[Arc::clone(values)])?;
-        Ok::<ArrayRef, datafusion::error::DataFusionError>(Arc::new(
-            rows.iter().map(|row| places.get(row.data()).copied()).collect::<Int64Array>(),
-        ))
-    };
-    Ok(call(&format!("index_of_{}", mode.name()), mode, DataType::Int64, move |values| {
-        // A batch has few distinct values, and Arrow finds those faster than we could look up each row.
-        match cast(values, &DataType::Dictionary(DataType::Int32.into(), values.data_type().clone().into())) {
-            Ok(packed) => Ok(take(
-                &look_up(packed.as_any_dictionary().values())?,
-                packed.as_any_dictionary().keys(),
-                None,
-            )?),
-            Err(_) => look_up(values),
-        }
-    }))
-}
-
-/// The value column, checked while its file and row are still known.
-fn checked(value: &Field, allow_missing: bool) -> Expr {
-    let name = value.name().clone();
-    call("finite", value, value.data_type().clone(), move |values| {
-        let numbers = cast(values, &DataType::Float64)?;
-        let numbers = numbers.as_primitive::<Float64Type>();
-        let sound = numbers.null_count() == 0
-            && numbers.values().iter().fold(true, |sound, value| sound & value.is_finite());
-        let fault = |value: Option<f64>| match value {
-            Some(value) if value.is_infinite() => {
-                Some(format!("a cell is an infinity ({value}); correct it"))
-            }
-            Some(value) if !value.is_nan() => None,
-            _ if allow_missing => None,
-            _ => Some(format!(
-                "a cell is {}; to skip such samples, use --missing drop",
-                if value.is_some() { "NaN" } else { "null" }
-            )),
-        };
-        match numbers
-            .iter()
-            .take(if sound { 0 } else { values.len() })
-            .enumerate()
-            .find_map(|(row, value)| Some((row, fault(value)?)))
-        {
-            Some((row, message)) => Err(to_datafusion(Error::Sample { row, message }.in_column(&name))),
-            None => Ok(Arc::clone(values)),
-        }
-    })
-}
-
-fn call(
-    name: &str,
-    column: &Field,
-    returns: DataType,
-    function: impl Fn(&ArrayRef) -> Result<ArrayRef> + Send + Sync + 'static,
-) -> Expr {
-    let function = move |args: &[ColumnarValue]| {
-        function(&ColumnarValue::values_to_arrays(args)?[0]).map(ColumnarValue::Array)
-    };
-    create_udf(name, vec![column.data_type().clone()], returns, Volatility::Immutable, Arc::new(function))
-        .call(vec![ident(column.name())])
+    Ok(execution::index_of(ident(mode.name()), Arc::clone(levels)))
 }

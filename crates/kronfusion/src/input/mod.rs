@@ -5,12 +5,13 @@
 mod choice;
 mod long;
 
+use std::fmt;
 use std::sync::Arc;
 
 pub use choice::Candidate;
-use datafusion::arrow::datatypes::Field;
+use datafusion::arrow::datatypes::{Field, SchemaRef};
 use datafusion::catalog::TableProvider;
-use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::common::{config_err, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext, ident};
@@ -19,10 +20,38 @@ use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Order};
 use kronfusion_core::Grams;
-use kronfusion_udfs::{expr_fn, to_datafusion};
+use kronfusion_udfs::execution::to_datafusion;
+use kronfusion_udfs::expr_fn;
 use serde_json::json;
 
 use crate::ParquetTable;
+
+/// A table of any kind, and what messages call it.
+#[derive(Debug, Clone)]
+pub struct Table {
+    /// Its name.
+    pub name: String,
+    /// Its rows.
+    pub provider: Arc<dyn TableProvider>,
+}
+
+impl Table {
+    fn schema(&self) -> SchemaRef {
+        self.provider.schema()
+    }
+}
+
+impl From<ParquetTable> for Table {
+    fn from(table: ParquetTable) -> Self {
+        Self { name: table.to_string(), provider: Arc::new(table) }
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
 
 /// Which columns hold the samples.
 #[derive(Debug, Clone, Default)]
@@ -43,6 +72,25 @@ pub enum Columns {
         /// The column of the cell's value.
         value: String,
     },
+}
+
+impl Columns {
+    /// From the flags of these names, which may give one of the three ways or none.
+    pub fn chosen(
+        column: Option<String>,
+        columns: Option<String>,
+        sample: Vec<String>,
+        modes: Vec<String>,
+        value: Option<String>,
+    ) -> Result<Self> {
+        Ok(match (column, columns, value, sample.is_empty(), modes.is_empty()) {
+            (None, None, None, true, true) => Self::Any,
+            (Some(name), None, None, true, true) => Self::Named(name),
+            (None, Some(glob), None, true, true) => Self::Wide(glob),
+            (None, None, Some(value), false, false) => Self::Long { sample, modes, value },
+            _ => return config_err!("give --column, or --columns, or all of --sample, --modes and --value"),
+        })
+    }
 }
 
 /// How a table holds its samples, and which of them are wanted.
@@ -75,8 +123,8 @@ pub struct Selected {
 
 impl Input {
     /// Finds the samples in a table. For a long table this reads its index columns.
-    pub async fn select(&self, ctx: &SessionContext, table: &ParquetTable) -> Result<Selected> {
-        let (schema, mut frame) = (table.schema(), ctx.read_table(Arc::new(table.clone()))?);
+    pub async fn select(&self, ctx: &SessionContext, table: &Table) -> Result<Selected> {
+        let (schema, mut frame) = (table.schema(), ctx.read_table(Arc::clone(&table.provider))?);
         if let Some(filter) = &self.filter {
             frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
         }

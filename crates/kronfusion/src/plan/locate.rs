@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -14,8 +13,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
-use kronfusion_udfs::execution::{RunSlot, TensorAgg};
-use kronfusion_udfs::sample_error;
+use kronfusion_udfs::execution::{RunSlot, TensorAgg, sample_error};
 
 use super::wrapper::{Behaviour, Wrapper};
 use crate::table::TensorScanExec;
@@ -36,8 +34,9 @@ pub(super) fn wrap(node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
     if streams && feeding_scan(&node).is_some() { Wrapper::around(node, Rows) } else { node }
 }
 
+/// Names the file and row of a malformed sample that the node below meets.
 #[derive(Debug)]
-struct Rows;
+pub struct Rows;
 
 impl Behaviour for Rows {
     const NAME: &str = "LocateExec";
@@ -87,7 +86,7 @@ pub(super) fn name_groups(
     aggregate: &AggregateExec,
     slot: &RunSlot,
 ) -> Arc<dyn ExecutionPlan> {
-    let keys = aggregate.schema().fields().len() - aggregate.aggr_expr().len();
+    let keys = super::key_columns(aggregate);
     let columns = aggregate
         .aggr_expr()
         .iter()
@@ -112,14 +111,8 @@ impl Keys {
         else {
             return Ok(batch);
         };
-        let key = |at: usize| {
-            format!(
-                " {} = {}",
-                batch.schema_ref().field(at).name(),
-                array_value_to_string(batch.column(at), row).unwrap_or_default()
-            )
-        };
-        exec_err!("the sample{} {fault}", (0..self.keys).map(key).join(","))
+        let key = crate::describe_key(&batch.project(&(0..self.keys).collect_vec())?, row);
+        exec_err!("{} {fault}", format!("the sample {key}").trim_end())
     }
 }
 

@@ -10,6 +10,7 @@ mod wrapper;
 
 use std::sync::Arc;
 
+use datafusion::common::internal_datafusion_err;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
@@ -23,14 +24,20 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::Itertools;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
+pub use locate::Rows;
+pub use rescan::Traces;
 use stock::{Tags, Untagged};
-use wrapper::Wrapper;
+pub use wrapper::{Behaviour, Wrapper};
 
 use crate::table::TensorScanExec;
 
+/// The rule that moves the scans of a plan to workers, as an extension of the driver's `SessionConfig`.
+#[derive(Debug)]
+pub struct Placement(pub Arc<dyn PhysicalOptimizerRule + Send + Sync>);
+
 /// Connects the tensor functions of a plan to its memory pool, and lets them scan again and name what is at fault.
 #[derive(Debug)]
-pub(crate) struct TensorPlans;
+pub struct TensorPlans;
 
 impl PhysicalOptimizerRule for TensorPlans {
     fn name(&self) -> &str {
@@ -109,6 +116,19 @@ fn with_one_writer(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn E
     Ok(Transformed::yes(Arc::new(RepartitionExec::try_new(merged, repartition.partitioning().clone())?)))
 }
 
+/// How many columns of an aggregate's result are the group's key.
+fn key_columns(aggregate: &AggregateExec) -> usize {
+    aggregate.schema().fields().len() - aggregate.aggr_expr().len()
+}
+
+/// The stage of an aggregate that sees its rows, from the last stage down.
+fn first_stage(plan: &Arc<dyn ExecutionPlan>) -> Result<&AggregateExec> {
+    std::iter::successors(Some(plan), |node| node.children().first().copied())
+        .filter_map(|node| node.downcast_ref::<AggregateExec>())
+        .find(|stage| stage.mode().input_mode() == AggregateInputMode::Raw)
+        .ok_or_else(|| internal_datafusion_err!("an aggregate has no first stage"))
+}
+
 fn is_ours(call: &AggregateFunctionExpr) -> bool {
     call.fun().inner().is::<Estimator>() || call.fun().inner().is::<TensorAgg>()
 }
@@ -153,14 +173,6 @@ fn has_expression(
 }
 
 /// Our scans in a plan.
-fn scans(plan: &Arc<dyn ExecutionPlan>) -> Vec<&TensorScanExec> {
+pub fn scans(plan: &Arc<dyn ExecutionPlan>) -> Vec<&TensorScanExec> {
     plan.downcast_ref().into_iter().chain(plan.children().into_iter().flat_map(scans)).collect()
-}
-
-/// The first node from this one down, along single inputs, that `pick` takes.
-fn first_below<'a, T>(
-    plan: &'a Arc<dyn ExecutionPlan>,
-    pick: impl Fn(&'a Arc<dyn ExecutionPlan>) -> Option<T>,
-) -> Option<T> {
-    std::iter::successors(Some(plan), |node| node.children().first().copied()).find_map(pick)
 }

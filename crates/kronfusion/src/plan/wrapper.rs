@@ -1,19 +1,23 @@
-//! A plan node that has the schema, partitions and order of its one input.
+//! A plan node with one input, of which only the execution is left to write.
 
 use std::fmt;
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Statistics, internal_err};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{
     ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, StatisticsArgs,
 };
 
 /// What a [`Wrapper`] does.
-pub(super) trait Behaviour: fmt::Debug + Send + Sync + 'static {
+pub trait Behaviour: fmt::Debug + Send + Sync + 'static {
+    /// The name of the node.
     const NAME: &str;
 
     /// What `EXPLAIN` says of it.
@@ -22,6 +26,17 @@ pub(super) trait Behaviour: fmt::Debug + Send + Sync + 'static {
     /// The same, for another execution.
     fn fresh(&self) -> Self;
 
+    /// The schema of its one partition, unless it has the schema, partitions and order of its input.
+    fn output(&self, _input: &Arc<dyn ExecutionPlan>) -> Option<SchemaRef> {
+        None
+    }
+
+    /// What `EXPLAIN ANALYZE` says of it.
+    fn metrics(&self) -> Option<MetricsSet> {
+        None
+    }
+
+    /// The batches of a partition.
     fn execute(
         &self,
         input: &Arc<dyn ExecutionPlan>,
@@ -30,15 +45,25 @@ pub(super) trait Behaviour: fmt::Debug + Send + Sync + 'static {
     ) -> Result<SendableRecordBatchStream>;
 }
 
+/// The node of a [`Behaviour`].
 #[derive(Debug)]
-pub(super) struct Wrapper<B> {
-    input: Arc<dyn ExecutionPlan>,
-    behaviour: B,
+pub struct Wrapper<B> {
+    /// Its input.
+    pub input: Arc<dyn ExecutionPlan>,
+    /// What it does.
+    pub behaviour: B,
+    /// `None` if they are the input's.
+    properties: Option<Arc<PlanProperties>>,
 }
 
 impl<B: Behaviour> Wrapper<B> {
+    /// The node, above `input`.
     pub fn around(input: Arc<dyn ExecutionPlan>, behaviour: B) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self { input, behaviour })
+        let properties = behaviour.output(&input).map(|schema| {
+            let (columns, one) = (EquivalenceProperties::new(schema), Partitioning::UnknownPartitioning(1));
+            Arc::new(PlanProperties::new(columns, one, EmissionType::Final, Boundedness::Bounded))
+        });
+        Arc::new(Self { input, behaviour, properties })
     }
 }
 
@@ -57,7 +82,7 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
-        self.input.properties()
+        self.properties.as_ref().unwrap_or(self.input.properties())
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
@@ -65,7 +90,7 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
     }
 
     fn maintains_input_order(&self) -> Vec<bool> {
-        vec![true]
+        vec![self.properties.is_none()]
     }
 
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
@@ -98,7 +123,14 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
         inputs: &[Arc<Statistics>],
         _: &StatisticsArgs,
     ) -> Result<Arc<Statistics>> {
-        Ok(Arc::clone(&inputs[0]))
+        Ok(match self.properties {
+            Some(_) => Arc::new(Statistics::new_unknown(&self.schema())),
+            None => Arc::clone(&inputs[0]),
+        })
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        self.behaviour.metrics()
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {

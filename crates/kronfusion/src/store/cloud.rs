@@ -1,37 +1,42 @@
 //! Object stores from the scheme of a URL and each cloud's usual environment variables.
 
-use std::sync::Arc;
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
 use object_store::ObjectStore;
-use url::Url;
+use url::{Position, Url};
 
 /// Makes a store for a bucket when it is first used, unless one was registered for it.
 #[derive(Debug)]
 pub(crate) struct CloudStores {
-    known: DefaultObjectStoreRegistry,
+    registered: DefaultObjectStoreRegistry,
+    /// DataFusion's registry would take `abfs://a@account` and `abfs://b@account` for one store.
+    made: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
     anonymous: bool,
 }
 
 impl CloudStores {
     pub fn new(anonymous: bool) -> Self {
-        Self { known: DefaultObjectStoreRegistry::new(), anonymous }
+        Self { registered: DefaultObjectStoreRegistry::new(), made: Mutex::default(), anonymous }
     }
 }
 
 impl ObjectStoreRegistry for CloudStores {
     fn register_store(&self, url: &Url, store: Arc<dyn ObjectStore>) -> Option<Arc<dyn ObjectStore>> {
-        self.known.register_store(url, store)
+        self.registered.register_store(url, store)
     }
 
     fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
-        self.known.get_store(url).or_else(|_| {
-            let store = connect(url, self.anonymous)?;
-            self.known.register_store(url, Arc::clone(&store));
-            Ok(store)
+        self.registered.get_store(url).or_else(|_| {
+            let mut made = self.made.lock().unwrap_or_else(PoisonError::into_inner);
+            Ok(Arc::clone(match made.entry(url[..Position::BeforePath].into()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(connect(url, self.anonymous)?),
+            }))
         })
     }
 }

@@ -11,6 +11,8 @@ use object_store::client::{HttpError, HttpErrorKind};
 /// How long a server may send nothing.
 const SILENCE: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 8;
+/// What an error says when there is no way to the store.
+pub const UNREACHABLE: &str = "the server could not be reached";
 
 /// Fails if one step of a request takes longer than a live connection would.
 pub(super) async fn in_time<T>(
@@ -80,7 +82,7 @@ pub(super) fn explain(place: &str, error: &Error) -> DataFusionError {
                 Some(_) if text.contains("169.254.169.254") || text.contains("metadata.google") => {
                     "no credentials were found; set them in the environment, or use --anonymous for a public bucket".into()
                 }
-                Some(_) => format!("the server could not be reached ({line})"),
+                Some(_) => format!("{UNREACHABLE} ({line})"),
                 None => line.into(),
             }
         }

@@ -19,8 +19,8 @@ use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tempfile::{TempDir, TempPath};
 
-use super::Location;
 use super::faults::{explain, in_time};
+use super::{Address, Location};
 
 pub(super) const EXISTS: &str = "it exists already; choose another name, or replace it with --overwrite";
 
@@ -48,7 +48,7 @@ impl Output {
         folder_of: Option<&str>,
     ) -> Result<Self> {
         let output = Self { place: Location::parse(&ctx.runtime_env(), target)?, overwrite };
-        let Location { store, path, local, .. } = &output.place;
+        let Location { store, address: Address { path, local, .. }, .. } = &output.place;
         let exists = match (local, folder_of) {
             (Some(local), None) if target.ends_with('/') || local.exists() && !local.is_file() => {
                 return exec_err!("{target}: it is not a plain file; give the name of a file to write");
@@ -97,6 +97,7 @@ impl Output {
     fn stage(&self) -> Result<TempDir> {
         let parent = self
             .place
+            .address
             .local
             .as_ref()
             .and_then(|local| local.parent())
@@ -131,8 +132,20 @@ impl Output {
         self.publish(&staged).await
     }
 
+    /// Writes any other file.
+    pub async fn write_bytes(self, bytes: impl AsRef<[u8]>) -> Result<()> {
+        let stage = self.stage()?;
+        let staged = stage.path().join("output");
+        fs::write(&staged, bytes).map_err(|error| self.unwritable(error))?;
+        self.publish(&staged).await
+    }
+
     /// Runs a `COPY` so that its target appears whole or not at all. Returns its count of rows.
-    pub async fn copy(ctx: &SessionContext, mut copy: CopyTo, overwrite: bool) -> Result<Vec<RecordBatch>> {
+    pub(crate) async fn copy(
+        ctx: &SessionContext,
+        mut copy: CopyTo,
+        overwrite: bool,
+    ) -> Result<Vec<RecordBatch>> {
         let target = std::mem::take(&mut copy.output_url);
         let one_file = !target.ends_with('/') && Path::new(&target).extension().is_some();
         let folder_of = (!one_file || !copy.partition_by.is_empty()).then(|| copy.file_type.get_ext());
@@ -151,7 +164,7 @@ impl Output {
     }
 
     async fn publish(self, staged: &Path) -> Result<()> {
-        match &self.place.local {
+        match &self.place.address.local {
             Some(local) => self.rename(staged, local).map_err(|error| match error.kind() {
                 io::ErrorKind::AlreadyExists | io::ErrorKind::DirectoryNotEmpty => {
                     exec_datafusion_err!("{}: {EXISTS}", self.place.name)
@@ -177,7 +190,8 @@ impl Output {
     }
 
     async fn upload(&self, staged: &Path) -> Result<()> {
-        let (Location { name, store, path, .. }, mut file) = (&self.place, File::open(staged)?);
+        let (Location { name, store, address: Address { path, .. } }, mut file) =
+            (&self.place, File::open(staged)?);
         let (size, failed) = (file.metadata()?.len(), |error| explain(name, &error));
         let mut next_part = || {
             let mut part = Vec::new();
@@ -221,7 +235,7 @@ impl Output {
     }
 
     async fn holds(&self, payload: &PutPayload) -> bool {
-        let stored = async { self.place.store.get(&self.place.path).await?.bytes().await };
+        let stored = async { self.place.store.get(&self.place.address.path).await?.bytes().await };
         in_time(stored).await.is_ok_and(|stored| stored == bytes::Bytes::from(payload.clone()))
     }
 }

@@ -15,21 +15,23 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_expr::PhysicalExpr;
 use itertools::Itertools;
 use kronfusion_arrow::pages::{RowGroupReader, Selection};
-use kronfusion_udfs::sample_error;
+use kronfusion_udfs::execution::sample_error;
 use tokio::sync::OnceCell;
 
-use super::part::Part;
+use super::part::{Part, Partitions};
 use super::remote::{Remote, Source};
 use crate::store::Object;
 
 /// What a scan does with each batch.
 #[derive(Debug)]
-pub(super) struct Reading {
+pub struct Reading {
     /// The columns of the table that are read.
     pub schema: SchemaRef,
+    /// The condition on them.
     pub filter: Option<Arc<dyn PhysicalExpr>>,
-    /// Those of them that are returned, and the one that numbers the rows.
+    /// Those of them that are returned.
     pub output: Vec<usize>,
+    /// The one that numbers the rows.
     pub row_numbers: Option<usize>,
 }
 
@@ -47,7 +49,7 @@ type Origins = (Arc<[usize]>, Arc<[Origin]>);
 
 impl Reading {
     /// The columns to read from a part, and where each column of the schema comes from.
-    pub fn origins(&self, part: &Part) -> Result<Origins> {
+    pub(super) fn origins(&self, part: &Part) -> Result<Origins> {
         let names = part.metadata.schema().fields().iter().enumerate().map(|(at, field)| (field.name(), at));
         let names: std::collections::HashMap<_, _> = names.collect();
         let stored = self
@@ -80,6 +82,7 @@ impl Reading {
 #[derive(Debug)]
 pub(super) struct Work {
     pub object: Object,
+    pub partitions: Partitions,
     pub selection: Selection,
     pub origins: Arc<[Origin]>,
     pub batch_rows: usize,

@@ -6,6 +6,7 @@ mod queue;
 mod remote;
 mod scan;
 mod schema;
+mod share;
 
 use std::fmt;
 use std::sync::Arc;
@@ -24,9 +25,10 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::{DataFrame, SessionContext};
 use itertools::Itertools;
 use part::Part;
-pub(crate) use scan::TensorScanExec;
+pub use scan::TensorScanExec;
+pub use share::{OpenShare, Share};
 
-use self::cursor::Reading;
+pub use self::cursor::Reading;
 use crate::store::Object;
 
 /// Reads Parquet files, folders, globs or URLs with the fast scan, through the context's object stores.

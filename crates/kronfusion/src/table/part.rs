@@ -1,5 +1,7 @@
 //! The files of a table: which of a folder's files they are, their footers and their hive partitions.
 
+use std::sync::Arc;
+
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnv;
@@ -22,8 +24,10 @@ pub(super) struct Part {
     pub object: Object,
     pub metadata: ArrowReaderMetadata,
     /// The `key=value` folders that it is in.
-    pub partitions: Vec<(String, Option<String>)>,
+    pub partitions: Partitions,
 }
+
+pub(super) type Partitions = Arc<[(String, Option<String>)]>;
 
 impl Part {
     pub fn rows(&self) -> usize {
@@ -54,7 +58,7 @@ pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<
             );
         }
         let (exists, before) =
-            (!objects.is_empty() || location.local.is_some_and(|local| local.exists()), parts.len());
+            (!objects.is_empty() || location.address.local.is_some_and(|local| local.exists()), parts.len());
         // The shell expands data/site=* to several inputs, whose own names then hold the partition.
         let several = inputs.len() > 1;
         parts.extend(
@@ -118,7 +122,7 @@ async fn read(object: Object, below: String, whole_name: bool) -> Result<Option<
 }
 
 /// The footer, or else what is wrong with the file. The outer error is one of the store.
-async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata, String>> {
+pub(super) async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata, String>> {
     let size = object.size();
     if size == 0 {
         return Ok(Err("the file is empty".into()));

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::TaskContext;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use itertools::Itertools;
 use kronfusion_arrow::{Hints, Layout, Tag};
 use kronfusion_core::Shape;
 use kronfusion_udfs::Progress;
+use kronfusion_udfs::execution::memory_limit;
 
 use super::cursor::{Cursor, Place, Work};
 
@@ -42,11 +43,7 @@ struct State {
 impl Queue {
     /// `decoding` is what all partitions hold while they decode.
     pub fn new(works: &[Arc<Work>], decoding: usize, context: &TaskContext) -> Self {
-        let limit = if let MemoryLimit::Finite(limit) = context.memory_pool().memory_limit() {
-            limit
-        } else {
-            usize::MAX
-        };
+        let limit = memory_limit(context);
         let remote: u64 =
             works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes()).sum();
         let read_ahead = remote.min(READ_AHEAD.min(limit / 4) as u64);

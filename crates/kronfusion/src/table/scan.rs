@@ -29,22 +29,35 @@ use datafusion::prelude::SessionConfig;
 use futures::stream;
 use itertools::Itertools;
 use kronfusion_arrow::pages::Selection;
+use kronfusion_arrow::stored::Stored;
+use kronfusion_core::Fit;
 
 use super::cursor::{Cursor, Origin, Place, Reading, Work};
 use super::part::Part;
 use super::queue::Queue;
+use crate::plan::Placement;
 
 /// The bytes of a batch, unless one row is larger. It should still be in cache when it is accumulated.
 const BATCH_BYTES: usize = 1 << 20;
 /// A batch of many columns may be this large, so that each column has enough rows to pay for its array.
 const WIDE_BATCH_BYTES: usize = 16 << 20;
 
+/// Some row groups of a file, ascending.
+#[derive(Debug)]
+pub(super) struct Piece {
+    pub part: Part,
+    pub row_groups: Vec<usize>,
+    /// The rows of the table before the file.
+    pub rows_before: usize,
+}
+
 /// Reads row groups in batches that are capped in bytes. Its partitions take their work from one queue.
 #[derive(Clone)]
-pub(crate) struct TensorScanExec {
+pub struct TensorScanExec {
     name: String,
-    works: Arc<[Arc<Work>]>,
+    pub(super) works: Arc<[Arc<Work>]>,
     pruned: usize,
+    for_workers: bool,
     reading: Arc<Reading>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -52,12 +65,27 @@ pub(crate) struct TensorScanExec {
 }
 
 impl TensorScanExec {
+    /// A scan of the row groups that the filter does not rule out.
     pub(super) fn new(name: &str, parts: &[Part], reading: Reading, config: &SessionConfig) -> Result<Self> {
-        let (mut works, mut pruned, mut table_rows) = (Vec::new(), 0, 0);
+        let (mut pieces, mut rows_before) = (Vec::new(), 0);
         for part in parts {
+            let row_groups = prune(part, &reading, &reading.origins(part)?.1)?;
+            pieces.push(Piece { part: part.clone(), row_groups, rows_before });
+            rows_before += part.rows();
+        }
+        Self::of_pieces(name, &pieces, reading, config)
+    }
+
+    pub(super) fn of_pieces(
+        name: &str,
+        pieces: &[Piece],
+        reading: Reading,
+        config: &SessionConfig,
+    ) -> Result<Self> {
+        let (mut works, mut pruned) = (Vec::new(), 0);
+        for Piece { part, row_groups: kept, rows_before } in pieces {
             let (columns, origins) = reading.origins(part)?;
-            let kept = prune(part, &reading, &origins)?;
-            let mut file_rows = 0;
+            let (mut file_rows, mut table_rows) = (0, *rows_before);
             for row_group in 0..part.metadata.metadata().num_row_groups() {
                 let selection =
                     Selection { metadata: part.metadata.clone(), row_group, columns: Arc::clone(&columns) };
@@ -71,6 +99,7 @@ impl TensorScanExec {
                 let batch_rows = (bytes / selection.row_bytes().max(1)).clamp(1, config.batch_size());
                 works.push(Arc::new(Work {
                     object: part.object.clone(),
+                    partitions: Arc::clone(&part.partitions),
                     selection,
                     origins: Arc::clone(&origins),
                     batch_rows,
@@ -78,10 +107,18 @@ impl TensorScanExec {
                 }));
             }
         }
-        // A small table keeps the order of its rows.
+        // Models are read where the query is, as their file is mostly there and every worker needs all of them.
+        let of_models = |piece: &Piece| {
+            piece.part.metadata.schema().fields().iter().any(|field| Fit::is(field.data_type()))
+        };
+        let for_workers = config.get_extension::<Placement>().is_some() && !pieces.iter().any(of_models);
+        // A small table keeps the order of its rows. With one partition, an aggregate would not have two stages.
         let rows: usize = works.iter().map(|work| work.selection.rows()).sum();
-        let partitions =
-            if works.iter().all(|work| rows <= work.batch_rows) { 1 } else { config.target_partitions() };
+        let partitions = match works.iter().all(|work| rows <= work.batch_rows) {
+            _ if for_workers => config.target_partitions().max(2),
+            true => 1,
+            false => config.target_partitions(),
+        };
         let (schema, partitions) = (
             Arc::new(reading.schema.project(&reading.output)?),
             Partitioning::UnknownPartitioning(partitions),
@@ -98,6 +135,7 @@ impl TensorScanExec {
             name: name.into(),
             works: works.into(),
             pruned,
+            for_workers,
             reading: Arc::new(reading),
             properties,
             metrics,
@@ -105,8 +143,18 @@ impl TensorScanExec {
         })
     }
 
+    /// Whether it was planned to run on workers.
+    pub fn is_for_workers(&self) -> bool {
+        self.for_workers
+    }
+
+    /// What it does with each batch.
+    pub fn reading(&self) -> &Reading {
+        &self.reading
+    }
+
     /// The fewest rows that fill a batch, which operators above should not exceed by much.
-    pub fn batch_rows(&self) -> Option<usize> {
+    pub(crate) fn batch_rows(&self) -> Option<usize> {
         self.works.iter().map(|work| work.batch_rows).min()
     }
 
@@ -115,12 +163,12 @@ impl TensorScanExec {
     }
 
     /// Where the last batch of a partition came from.
-    pub fn place(&self, partition: usize) -> Option<Place> {
+    pub(crate) fn place(&self, partition: usize) -> Option<Place> {
         self.queue()?.place(partition)
     }
 
     /// Which file has which shape, where they were seen to differ.
-    pub fn differing_shapes(&self) -> Vec<String> {
+    pub(crate) fn differing_shapes(&self) -> Vec<String> {
         self.queue().map(|queue| queue.differing_shapes()).unwrap_or_default()
     }
 

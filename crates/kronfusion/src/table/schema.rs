@@ -54,7 +54,7 @@ pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
     }
     let keys = parts
         .iter()
-        .flat_map(|part| &part.partitions)
+        .flat_map(|part| part.partitions.iter())
         .map(|(key, _)| key)
         .unique()
         .filter(|key| !places.contains_key(key.as_str()));
@@ -121,7 +121,7 @@ fn partition_type(parts: &[Part], key: &str) -> DataType {
     let values = || {
         parts
             .iter()
-            .flat_map(|part| &part.partitions)
+            .flat_map(|part| part.partitions.iter())
             .filter(|(found, _)| found == key)
             .filter_map(|(_, value)| value.as_deref())
     };

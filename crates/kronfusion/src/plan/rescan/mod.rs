@@ -4,17 +4,18 @@
 //! been seen, all of them advance together, one scan of the aggregate's input at a time.
 
 mod scans;
+mod traces;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::compute::interleave;
+use datafusion::common::internal_datafusion_err;
 use datafusion::common::runtime::{JoinSet, SpawnedTask};
-use datafusion::common::{internal_datafusion_err, internal_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode};
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::{TryStreamExt, stream};
@@ -24,6 +25,7 @@ use kronfusion_core::Fit;
 use kronfusion_udfs::execution::{Estimator, Run, RunSlot};
 use scans::Pending;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+pub use traces::Traces;
 
 use super::wrapper::{Behaviour, Wrapper};
 
@@ -37,7 +39,7 @@ pub(super) fn wrap(
         call.fun().inner().downcast_ref::<Estimator>().is_some_and(Estimator::rescans)
     };
     let calls = aggregate.aggr_expr().iter().positions(rescans).collect_vec();
-    let keys = aggregate.schema().fields().len() - aggregate.aggr_expr().len();
+    let keys = super::key_columns(aggregate);
     if calls.is_empty() {
         node
     } else {
@@ -140,16 +142,9 @@ impl Rescan {
         if batches.is_empty() {
             return Ok(());
         }
-        let first_stage = super::first_below(&input, |node| {
-            node.downcast_ref::<AggregateExec>()
-                .filter(|stage| stage.mode().input_mode() == AggregateInputMode::Raw)
-        });
-        let (Some(first_stage), Some(run)) = (first_stage, self.slot.get()) else {
-            return internal_err!("an aggregate has no first stage");
-        };
-        let mut fits = scans::finish(first_stage, self.pending(&batches, &run)?, &context, &run.job())
-            .await?
-            .into_iter();
+        let run = self.slot.get().ok_or_else(|| internal_datafusion_err!("an aggregate has no run"))?;
+        let (first_stage, pending) = (super::first_stage(&input)?, self.pending(&batches, &run)?);
+        let mut fits = scans::finish(first_stage, pending, &context, &run.job()).await?.into_iter();
         for (sender, held) in &waiting {
             held.iter().for_each(|batch| _ = sender.send(self.fill_in(batch, &mut fits)));
         }

@@ -1,0 +1,174 @@
+//! Which part of a plan runs on the workers.
+//!
+//! A stage is a scan with all the operators above it that take each row by itself, up to the first half of an
+//! aggregate. It gives the same result when its row groups are shared out in any way, so any share can be
+//! repeated elsewhere. datafusion-distributed's own planner would make one run of the whole query, which can
+//! neither survive a worker nor scan again.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::common::{JoinType, internal_datafusion_err};
+use datafusion::config::ConfigOptions;
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode};
+use datafusion::physical_plan::limit::LocalLimitExec;
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::union::UnionExec;
+use datafusion::physical_plan::unnest::UnnestExec;
+use datafusion::physical_plan::{ChildrenPropertiesMode, ExecutionPlan, ReplaceChildrenOptions, collect};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use kronfusion::execution::{Behaviour, Rows, TensorScanExec, Traces, Wrapper};
+
+use super::Cluster;
+use super::scan::Scan;
+use super::spool::Spool;
+
+type Plan = Arc<dyn ExecutionPlan>;
+
+/// Puts each largest stage of a plan on the workers.
+#[derive(Debug)]
+pub struct OnWorkers;
+
+impl PhysicalOptimizerRule for OnWorkers {
+    fn name(&self) -> &str {
+        "kronfusion_on_workers"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+
+    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
+        let place = |node: Plan| {
+            let placed = match node.children()[..] {
+                _ if node.is::<Wrapper<Workers>>() => Arc::clone(&node),
+                _ if is_stage(&node) => Wrapper::around(Arc::clone(&node), Workers::default()),
+                [input] if is_stage(input) => {
+                    let Some(first_rows) = limited(&node, input) else { return Ok(Transformed::no(node)) };
+                    with_children(&node, vec![Wrapper::around(first_rows, Workers::default())])?
+                }
+                _ => return Ok(Transformed::no(node)),
+            };
+            Ok(Transformed::new(placed, true, TreeNodeRecursion::Jump))
+        };
+        plan.transform_down(place).data()
+    }
+}
+
+fn with_children(node: &Plan, children: Vec<Plan>) -> Result<Plan> {
+    Arc::clone(node)
+        .replace_children(children, ReplaceChildrenOptions::new(ChildrenPropertiesMode::Recompute))
+}
+
+fn is_stage(node: &Plan) -> bool {
+    if let Some(scan) = node.downcast_ref::<TensorScanExec>() {
+        return scan.is_for_workers();
+    }
+    let by_row = node.is::<ProjectionExec>()
+        || node.is::<FilterExec>()
+        || node.is::<UnnestExec>()
+        || node.is::<UnionExec>()
+        || node.is::<LocalLimitExec>()
+        || node.is::<Wrapper<Rows>>()
+        || node.is::<Wrapper<Traces>>()
+        || node.downcast_ref::<AggregateExec>().is_some_and(|node| *node.mode() == AggregateMode::Partial);
+    (by_row || broadcasts(node)) && node.children().into_iter().skip(usize::from(!by_row)).all(is_stage)
+}
+
+/// Whether a node is a join that holds its whole left side, and need not know which of those rows found a match.
+fn broadcasts(node: &Plan) -> bool {
+    use JoinType::{Inner, Right, RightAnti, RightMark, RightSemi};
+    let kind = match (node.downcast_ref::<HashJoinExec>(), node.downcast_ref::<NestedLoopJoinExec>()) {
+        (Some(join), _) if *join.partition_mode() == PartitionMode::CollectLeft && !join.null_aware => {
+            join.join_type()
+        }
+        (_, Some(join)) => join.join_type(),
+        _ => return node.is::<CrossJoinExec>(),
+    };
+    matches!(kind, Inner | Right | RightSemi | RightAnti | RightMark)
+}
+
+/// The rows of `input` that a node with a `LIMIT` could keep.
+fn limited(node: &Plan, input: &Plan) -> Option<Plan> {
+    let (rows, input) = (node.fetch()?, Arc::clone(input));
+    match node.downcast_ref::<SortExec>() {
+        Some(sort) => Some(Arc::new(
+            SortExec::new(sort.expr().clone(), input).with_preserve_partitioning(true).with_fetch(Some(rows)),
+        )),
+        None => node.is::<CoalescePartitionsExec>().then(|| Arc::new(LocalLimitExec::new(input, rows)) as _),
+    }
+}
+
+/// The stage with the left side of each join replaced by its rows.
+fn with_broadcasts(node: Plan, context: &Arc<TaskContext>) -> BoxFuture<'_, Result<Plan>> {
+    async move {
+        let mut children: Vec<Plan> = Vec::new();
+        for (at, child) in node.children().into_iter().cloned().enumerate() {
+            children.push(if at == 0 && broadcasts(&node) {
+                let side = OnWorkers.optimize(child, context.session_config().options())?;
+                let (schema, rows) = (side.schema(), collect(side, Arc::clone(context)).await?);
+                MemorySourceConfig::try_new_exec(&[rows], schema, None)?
+            } else {
+                with_broadcasts(child, context).await?
+            });
+        }
+        if children.is_empty() { Ok(node) } else { with_children(&node, children) }
+    }
+    .boxed()
+}
+
+/// Runs its input on the workers.
+#[derive(Debug, Default)]
+struct Workers {
+    metrics: ExecutionPlanMetricsSet,
+}
+
+impl Behaviour for Workers {
+    const NAME: &str = "WorkersExec";
+
+    fn describe(&self) -> String {
+        "runs=a share of the row groups on each worker".into()
+    }
+
+    fn fresh(&self) -> Self {
+        Self::default()
+    }
+
+    fn output(&self, input: &Plan) -> Option<SchemaRef> {
+        Some(input.schema())
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    fn execute(
+        &self,
+        input: &Plan,
+        _: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let cluster = context.session_config().get_extension::<Cluster>();
+        let cluster =
+            cluster.ok_or_else(|| internal_datafusion_err!("a plan for workers runs without any"))?;
+        let (stage, metrics) = (Arc::clone(input), self.metrics.clone());
+        let batches = stream::once(async move {
+            let stage = with_broadcasts(stage, &context).await?;
+            let spools = Scan::run(&cluster, stage, context, metrics).await?;
+            Ok::<_, DataFusionError>(stream::iter(spools).flat_map(Spool::into_batches))
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(input.schema(), batches.try_flatten())))
+    }
+}

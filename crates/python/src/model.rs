@@ -1,0 +1,91 @@
+//! A fitted model.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::exec_err;
+use datafusion::error::Result;
+use kronfusion::{Fit, Shape, Stored};
+use kronfusion_core::flatten;
+use kronfusion_report::{Group, Report};
+use kronfusion_udfs::execution::to_datafusion;
+use numpy::{IntoPyArray, PyArray1};
+use pyo3::prelude::*;
+use pyo3_arrow::{PyArray, PyRecordBatch};
+use rayon::prelude::*;
+
+use crate::runtime::{compute, exception};
+
+/// A fit that has a model.
+#[pyclass(frozen, skip_from_py_object)]
+#[derive(Clone)]
+pub struct Model(Arc<Fit>);
+
+impl Model {
+    /// Fails with the problem of a fit, if it has one. `source` is where it came from.
+    pub fn of(fit: Option<Fit>, source: &str) -> Result<Self> {
+        match fit {
+            None => exec_err!("{source}: there are no samples"),
+            Some(Fit { model: Err(problem), .. }) => exec_err!("{source}: {problem}"),
+            Some(fit) => Ok(Self(Arc::new(fit))),
+        }
+    }
+
+    pub fn shape(&self) -> &Shape {
+        self.0.axes.shape()
+    }
+
+    /// One row, as the command line stores it.
+    pub fn batch(&self) -> Result<RecordBatch> {
+        let column = Fit::to_array(&[Some(Fit::clone(&self.0))]);
+        Ok(RecordBatch::try_from_iter_with_nullable([("model", column, true)])?)
+    }
+}
+
+#[pymethods]
+impl Model {
+    /// The first of a column of models.
+    #[new]
+    fn new(models: PyArray) -> PyResult<Self> {
+        let fit = (!models.array().is_empty()).then(|| Fit::from_row(models.array(), 0)).transpose();
+        fit.map_err(to_datafusion).and_then(|fit| Self::of(fit.flatten(), "the model")).map_err(exception)
+    }
+
+    fn stored(&self) -> PyResult<PyRecordBatch> {
+        self.batch().map(PyRecordBatch::new).map_err(exception)
+    }
+
+    fn covariances<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyArray1<f64>>>> {
+        let fit = Arc::clone(&self.0);
+        let matrices = compute(py, move || fit.model()?.covariance_factors())?;
+        Ok(matrices.iter().map(|matrix| flatten(matrix).into_pyarray(py)).collect())
+    }
+
+    fn sample<'py>(&self, py: Python<'py>, seeds: Vec<u64>) -> PyResult<Bound<'py, PyArray1<f64>>> {
+        let (fit, cells) = (Arc::clone(&self.0), self.shape().cells());
+        let draw = move || {
+            let (model, rows, mut values) = (fit.model()?, (1usize << 17).div_ceil(cells), Vec::new());
+            values
+                .try_reserve_exact(seeds.len().saturating_mul(cells))
+                .map_err(|_| kronfusion_core::Error::Input("so many samples do not fit in memory".into()))?;
+            values.resize(seeds.len() * cells, 0.0);
+            // The model is factorised before the threads ask for that at once.
+            model.sample(&seeds[..seeds.len().min(1)])?;
+            let blocks = values.par_chunks_mut(rows * cells).zip(seeds.par_chunks(rows));
+            blocks.try_for_each(|(block, seeds)| {
+                model.sample(seeds).map(|drawn| block.copy_from_slice(&drawn))
+            })?;
+            Ok(values)
+        };
+        Ok(compute(py, draw)?.into_pyarray(py))
+    }
+
+    /// A whole page, or else an element for a notebook.
+    fn report(&self, py: Python<'_>, title: String, whole: bool) -> PyResult<String> {
+        let group = Group { key: String::new(), fit: Fit::clone(&self.0) };
+        compute(py, move || {
+            Report::new(&title, &[group], 0)
+                .map(|report| if whole { report.page() } else { report.to_string() })
+        })
+    }
+}

@@ -1,0 +1,11 @@
+//! Models for people: a [`summary`] in words, and a [`Report`] with figures.
+//!
+//! A report is HTML and SVG without scripts or links, so it opens offline and in any notebook.
+
+mod arrangement;
+mod communities;
+mod figures;
+mod page;
+pub mod summary;
+
+pub use page::{Group, Report};

@@ -1,0 +1,133 @@
+//! What a report shows, and how much of it.
+
+use askama::Template;
+use itertools::Itertools;
+use kronfusion_core::{Edge, Error, Fit, Model, Result};
+
+use crate::arrangement::Arrangement;
+use crate::figures::{self, Drawn, Mode};
+use crate::summary::{self, plural};
+
+/// The rows of a table of edges.
+const LISTED_EDGES: usize = 12;
+
+/// One model of a report.
+#[derive(Debug, Clone)]
+pub struct Group {
+    /// Its key, as in `site = north`. Empty if it is the only one.
+    pub key: String,
+    /// The model.
+    pub fit: Fit,
+}
+
+/// The figures and tables of some models.
+#[derive(Template)]
+#[template(path = "view.html")]
+pub struct Report {
+    title: String,
+    sections: Vec<Section>,
+    left_out: usize,
+}
+
+#[derive(Template)]
+#[template(path = "page.html")]
+struct Page<'a> {
+    report: &'a Report,
+}
+
+struct Section {
+    key: String,
+    facts: Vec<String>,
+    notes: Vec<String>,
+    modes: Vec<ModeSection>,
+    path: Option<String>,
+}
+
+struct ModeSection {
+    name: String,
+    facts: String,
+    /// The heat map and the graph, unless there is no edge.
+    figures: Option<(String, String)>,
+    grouped: bool,
+    drawn: String,
+    strongest: Vec<Row>,
+}
+
+struct Row {
+    source: String,
+    target: String,
+    value: f64,
+    /// Of the strongest, in percent.
+    share: f64,
+}
+
+impl Report {
+    /// The most groups that a report should be given. A browser takes long over more.
+    pub const GROUPS: usize = 40;
+
+    /// Draws the `groups`, and says that `left_out` more exist.
+    pub fn new(title: &str, groups: &[Group], left_out: usize) -> Result<Self> {
+        let sections = sections(groups).map_err(|error| Error::Input(format!("a figure failed: {error}")))?;
+        Ok(Self { title: title.into(), sections, left_out })
+    }
+
+    /// A whole HTML document. The report's own text is an element, for a notebook.
+    pub fn page(&self) -> String {
+        Page { report: self }.to_string()
+    }
+}
+
+/// How many edges a graph can show and stay legible.
+fn drawn_edges(size: usize) -> usize {
+    (5 * size / 2).min(2500)
+}
+
+fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
+    let section = |Group { key, fit }: &Group| {
+        let (key, facts, notes) = (key.clone(), summary::account(fit), fit.notes.clone());
+        Ok(Section { key, facts, notes, modes: Vec::new(), path: figures::path(&fit.path)? })
+    };
+    let mut sections = groups.iter().map(section).collect::<Drawn<Vec<_>>>()?;
+    let models =
+        groups.iter().enumerate().filter_map(|(at, group)| Some((at, group.fit.model.as_ref().ok()?)));
+    for (sizes, alike) in models.into_group_map_by(|(_, model)| model.shape().sizes()) {
+        for (mode, &size) in sizes.iter().enumerate() {
+            let drawn =
+                alike.iter().flat_map(|(_, model)| model.edges(Some(mode), drawn_edges(size))).collect_vec();
+            let strongest = drawn.iter().map(|edge| edge.partial_correlation.abs()).fold(0.0, f64::max);
+            let arrangement = &Arrangement::of(size, drawn.iter());
+            for &(at, model) in &alike {
+                let edges = &model.edges(Some(mode), usize::MAX);
+                let view = Mode { axes: model.axes(), mode, edges, arrangement, strongest };
+                sections[at].modes.push(mode_section(&groups[at].fit, model, &view)?);
+            }
+        }
+    }
+    Ok(sections)
+}
+
+fn mode_section(fit: &Fit, model: &Model, view: &Mode<'_>) -> Drawn<ModeSection> {
+    let Mode { axes, mode, edges, .. } = *view;
+    let drawn = &edges[..edges.len().min(drawn_edges(axes.shape().sizes()[mode]))];
+    let row = |edge: &Edge| Row {
+        source: axes.label(mode, edge.i),
+        target: axes.label(mode, edge.j),
+        value: edge.partial_correlation,
+        share: 100.0 * edge.partial_correlation.abs() / view.strongest,
+    };
+    Ok(ModeSection {
+        name: axes.names().map_or_else(|| format!("Mode {}", mode + 1), |names| names[mode].clone()),
+        facts: summary::mode_facts(fit, model, mode),
+        figures: if edges.is_empty() {
+            None
+        } else {
+            Some((figures::heat_map(view)?, figures::graph(view, drawn)?))
+        },
+        grouped: view.arrangement.communities.is_some(),
+        drawn: match drawn.len() == edges.len() {
+            true => format!("The graph: {}", plural(edges.len(), "edge")),
+            false => format!("The {} strongest of {} edges", drawn.len(), edges.len()),
+        },
+        strongest: edges.iter().take(LISTED_EDGES).map(row).collect(),
+    })
+}

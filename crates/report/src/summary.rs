@@ -1,0 +1,107 @@
+//! Results in words.
+
+use itertools::Itertools;
+use kronfusion_core::{Axes, Centring, Fit, Grams, Model};
+
+/// The edges shown of each mode.
+const EDGES: usize = 5;
+
+/// A count and its noun.
+pub fn plural(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(u64::MAX);
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A shape, with the names of its modes.
+pub fn shape(axes: &Axes) -> String {
+    let names = axes.names().map(|names| format!(" ({})", names.join(" x "))).unwrap_or_default();
+    format!("{}{names}", axes.shape())
+}
+
+fn samples(axes: &Axes, n: u64, dropped: u64, centring: Option<&Centring>) -> String {
+    let dropped = if dropped > 0 { format!(" ({dropped} dropped as incomplete)") } else { String::new() };
+    let mean = match centring {
+        Some(modes @ Centring::Modes(_)) => format!(", a mean per index of mode {modes}"),
+        Some(centring) => format!(", {centring} mean"),
+        None => String::new(),
+    };
+    format!("shape {}, n = {n}{dropped}{mean}", shape(axes))
+}
+
+/// A line about statistics.
+pub fn grams(grams: &Grams) -> String {
+    let samples = samples(&grams.axes, grams.n, grams.dropped, Some(&grams.centring));
+    format!("mode Grams: {samples}, variance {}\n", significant(grams.variance(), 4))
+}
+
+/// The account of a fit, and the strongest edges of each mode.
+pub fn fit(fit: &Fit) -> String {
+    let mut lines = account(fit);
+    if let Ok(model) = &fit.model {
+        lines.extend((0..fit.axes.shape().order()).flat_map(|k| mode(fit, model, k)));
+    }
+    lines.extend(fit.notes.iter().map(|note| format!("\nnote: {note}")));
+    lines.join("\n") + "\n"
+}
+
+/// What was fitted, and how that went.
+pub(crate) fn account(fit: &Fit) -> Vec<String> {
+    let method = format!("{} ({} model)", fit.method, fit.kind);
+    let samples = samples(&fit.axes, fit.n, fit.dropped, fit.centring.as_ref());
+    let outcome = match (&fit.model, fit.residual) {
+        (Err(problem), _) => return vec![format!("{method}: {samples}"), format!("problem: {problem}")],
+        (_, None) => return vec![format!("{method}: shape {}", shape(&fit.axes))],
+        (_, Some(residual)) => format!(
+            "{}: residual {residual:.1e} after {} and {}",
+            if fit.converged { "converged" } else { "not converged" },
+            plural(fit.iterations, "iteration"),
+            plural(fit.passes, "scan")
+        ),
+    };
+    let mut lines = vec![format!("{method}: {samples}"), outcome];
+    let chosen = match fit.path.len() {
+        0 => String::new(),
+        tried => format!(", the best by BIC of {tried} on a path"),
+    };
+    let rho = fit.rho.iter().map(|rho| rho.iter().map(|&rho| significant(rho, 4)).join(","));
+    lines.extend(rho.map(|rho| format!("rho {rho}{chosen}")));
+    lines.extend(fit.shrinkage.filter(|&weight| weight > 0.0).map(|weight| format!("shrinkage {weight}")));
+    lines
+}
+
+pub(crate) fn mode_facts(fit: &Fit, model: &Model, mode: usize) -> String {
+    let size = fit.axes.shape().sizes()[mode];
+    let mut facts = vec![if size == 1 { "1 index".into() } else { format!("{size} indices") }];
+    facts.extend(fit.rho.is_some().then(|| plural(model.edge_counts()[mode], "edge")));
+    facts
+        .extend(fit.expected_errors().map(|errors| format!("expected Fisher-Rao error {:.2}", errors[mode])));
+    facts.join(", ")
+}
+
+fn mode(fit: &Fit, model: &Model, mode: usize) -> Vec<String> {
+    let (axes, edges) = (&fit.axes, model.edges(Some(mode), EDGES));
+    let ends = edges
+        .iter()
+        .map(|edge| format!("{} -- {}", axes.label(mode, edge.i), axes.label(mode, edge.j)))
+        .collect_vec();
+    let width = ends.iter().map(|ends| ends.chars().count()).max().unwrap_or(0);
+    let strongest = if edges.is_empty() { "" } else { "; strongest partial correlations:" };
+    let lines = ends
+        .iter()
+        .zip(&edges)
+        .map(|(ends, edge)| format!("  {ends:width$}  {:+.3}", edge.partial_correlation));
+    [format!("\n{}: {}{strongest}", axes.describe_mode(mode), mode_facts(fit, model, mode))]
+        .into_iter()
+        .chain(lines)
+        .collect()
+}
+
+/// A number to so many significant digits.
+pub(crate) fn significant(value: f64, digits: usize) -> String {
+    let scientific = format!("{value:.*e}", digits - 1);
+    if value == 0.0 || (1e-4..1e6).contains(&value.abs()) {
+        scientific.parse().unwrap_or(value).to_string()
+    } else {
+        scientific
+    }
+}

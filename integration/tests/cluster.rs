@@ -1,0 +1,387 @@
+//! Worker processes on loopback, over an S3 server: results, faults and refusals.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use datafusion::error::Result;
+use itertools::Itertools;
+use kronfusion_cluster::{Cluster, Token, Url, WorkerResolver};
+use kronfusion_core::Width;
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+use crate::servers::{self, Relay, SECRET};
+use crate::stores::s3_environment;
+use crate::support::{Ran, Scratch, assert_close, assert_same, drifting, tensors};
+
+const TOKEN: &str = "test-token-value";
+const SHAPE: [usize; 2] = [33, 36];
+
+struct Worker {
+    process: Child,
+    url: String,
+}
+
+impl Worker {
+    fn start(mut command: Command) -> Self {
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { process, url: line.strip_prefix("listening on ").unwrap().into() }
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.url.split_once("://").unwrap().1.parse().unwrap()
+    }
+
+    fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}
+
+fn urls(workers: &[Worker]) -> String {
+    workers.iter().map(|worker| &worker.url).join(",")
+}
+
+/// A bucket `lab`, whose folder `eeg` has 960 samples in 32 row groups, over two days.
+struct Lab {
+    scratch: Scratch,
+    runtime: Runtime,
+    store: SocketAddr,
+}
+
+impl Lab {
+    fn new() -> Self {
+        let (mut scratch, runtime) = (Scratch::new(), Runtime::new().unwrap());
+        let all = tensors(&SHAPE, drifting(&SHAPE, 960), Width::F32);
+        scratch.write("store/lab/eeg/day=1/a.parquet", &all.slice(0, 600), 30);
+        scratch.write("store/lab/eeg/day=2/a.parquet", &all.slice(600, 360), 30);
+        let store = runtime.block_on(servers::s3(&scratch.path("store"), false));
+        scratch.environment = s3_environment(store, SECRET);
+        scratch.environment.push(("KRONFUSION_TOKEN", TOKEN.into()));
+        Self { scratch, runtime, store }
+    }
+
+    fn command(&self, flags: &str) -> Command {
+        self.scratch.command(&shlex::split(&format!("worker --listen 127.0.0.1:0 {flags}")).unwrap())
+    }
+
+    fn workers(&self, count: usize) -> Vec<Worker> {
+        (0..count).map(|_| Worker::start(self.command("--threads 2 --allow s3://lab/eeg ."))).collect()
+    }
+
+    /// A worker that gets the footer of its file, and then waits for its pages.
+    fn stalled_worker(&self) -> (Worker, Relay) {
+        let relay = self.runtime.block_on(Relay::to(self.store, 100_000));
+        let mut command = self.command("--allow s3://lab");
+        command.envs(s3_environment(relay.address, SECRET));
+        (Worker::start(command), relay)
+    }
+
+    /// Runs a command, and `interfere` once a relay is holding it up.
+    fn run_and(&self, line: &str, stalled: &Relay, interfere: impl FnOnce()) -> Ran {
+        std::thread::scope(|scope| {
+            let job = scope.spawn(|| self.scratch.run(line));
+            wait_until("the scan has begun", || stalled.is_stalled());
+            interfere();
+            job.join().unwrap()
+        })
+    }
+}
+
+fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn any_number_of_workers_gives_the_model_of_one_machine() {
+    let lab = Lab::new();
+    let (expected, workers) = (lab.scratch.json("fit s3://lab/eeg --tol 1e-9").remove(0), lab.workers(16));
+    for count in [1, 3, 16] {
+        let line = format!("fit s3://lab/eeg --tol 1e-9 --format json --workers {}", urls(&workers[..count]));
+        let ran = lab.scratch.run(&line);
+        let found: Value = serde_json::from_str(&ran.stdout).expect(&ran.stderr);
+        assert!(found["model"]["n"] == 960 && found["model"]["passes"].as_u64() > Some(1), "{ran:?}");
+        assert_close(&found["model"]["precision"], &expected["model"]["precision"], 1e-8);
+        let read = |worker: &Worker| ran.stderr.contains(&format!("worker {}: read ", worker.url));
+        assert!(workers[..count].iter().all(read) && !ran.stderr.contains("read 0 B"), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn every_function_and_layout_gives_the_same_on_workers() {
+    let lab = Lab::new();
+    let (scratch, workers) = (&lab.scratch, lab.workers(3));
+    scratch.write("small/a.parquet", &tensors(&[3, 4], drifting(&[3, 4], 200), Width::F64), 23);
+    let flat = "arrow_cast(x, 'List(Float64)')";
+    scratch.sql(&format!(
+        "CREATE VIEW t AS SELECT id, id % 3 AS site, x FROM 'small';
+         COPY t TO 'sites/' STORED AS PARQUET PARTITIONED BY (site);
+         COPY (SELECT {flat} AS v FROM t) TO 'flat.parquet';
+         COPY (SELECT v[1] AS a1, v[2] AS a2, v[3] AS a3, v[4] AS a4 FROM 'flat.parquet') TO 'wide.parquet';
+         COPY (SELECT id, 'c' || (k / 4) AS channel, 10 * (k % 4) AS time, v[k + 1] AS value
+               FROM (SELECT id, {flat} AS v FROM t), (SELECT value AS k FROM range(12))) TO 'long.parquet';
+         COPY (SELECT site, tensor_grams(x) AS grams FROM t GROUP BY site) TO 'grams.parquet';
+         COPY (SELECT flip_flop(x) AS model FROM t) TO 'model.parquet';
+         COPY (SELECT site, flip_flop(x) AS model FROM t GROUP BY site) TO 'models.parquet'"
+    ));
+    let model = "(SELECT model FROM 'model.parquet')";
+    let queries = [
+        format!("SELECT partial_traces(x, {model})['gram'], count(*), max(id) FROM 'small' WHERE id > 7"),
+        format!("SELECT id FROM 'small' ORDER BY mahalanobis(x, {model}) DESC LIMIT 5"),
+        format!("SELECT id, whiten(x, {model}) FROM 'small' WHERE log_likelihood(x, {model}) > -12 ORDER BY id"),
+        format!("SELECT tensor_grams(sample_tensor({model}, id))['gram'] FROM 'small'"),
+        "SELECT avg(mahalanobis(x, (SELECT flip_flop(x, {tol: 1e-10}) FROM 'small'))) FROM 'small'".into(),
+        "SELECT site, partial_traces(x, model)['gram'] FROM 'sites' JOIN 'models.parquet' USING (site) GROUP BY site ORDER BY site".into(),
+        "SELECT site, gemini(x, {rho: 0.1})['precision'] FROM 'sites' GROUP BY ROLLUP (site) ORDER BY site".into(),
+        "SELECT tlasso(x, {rho: 0.1, tol: 1e-9})['precision'], cardinality(teralasso_path(x)) FROM 'small'".into(),
+        "SELECT flip_flop(x, {tol: 1e-9})['precision'] FROM (SELECT x FROM 's3://lab/eeg/day=1' UNION ALL SELECT x FROM 's3://lab/eeg' WHERE day = 2)".into(),
+        "SELECT count(*) FROM (SELECT x FROM 'small' LIMIT 7)".into(),
+        "SELECT count(*), flip_flop(x) FROM 'small' WHERE id < 0".into(),
+    ];
+    let commands = [
+        "grams s3://lab/eeg --group-by day --mean grand",
+        "fit s3://lab/eeg --group-by day --tol 1e-9 --threads 1",
+        "fit sites --group-by site --start models.parquet --tol 1e-9",
+        "fit grams.parquet --method teralasso --rho 0.05 --tol 1e-9",
+        "grams flat.parquet --shape 4,3 --order F",
+        "grams wide.parquet --columns 'a*'",
+        "grams long.parquet --sample id --modes channel,time --value value",
+        "score small --model model.parquet",
+        "score sites --model models.parquet --where 'id % 2 = 0'",
+    ];
+    let queries = queries.iter().map(|query| format!("sql {}", shlex::try_quote(query).unwrap()));
+    for line in queries.chain(commands.map(String::from)) {
+        let (found, expected) =
+            (scratch.json(&format!("{line} --workers {}", urls(&workers))), scratch.json(&line));
+        assert!(!expected.is_empty(), "{line}");
+        assert_same(&found.into(), &expected.into(), 1e-7, &line);
+    }
+
+    let mut values = drifting(&[3, 4], 90);
+    values[12 * 70] = f64::NAN;
+    scratch.write("bad.parquet", &tensors(&[3, 4], values, Width::F64), 10);
+    scratch.fails(
+        1,
+        &format!("fit bad.parquet --workers {}", urls(&workers)),
+        &["bad.parquet, row 71", "NaN"],
+    );
+}
+
+#[test]
+fn traffic_does_not_grow_with_the_samples() {
+    let lab = Lab::new();
+    let workers = lab.workers(2);
+    lab.scratch.ok("fit s3://lab/eeg --group-by day --output models.parquet");
+    let traffic = |command: &str, copies: usize| {
+        let relay = |worker: &Worker| lab.runtime.block_on(Relay::to(worker.address(), usize::MAX));
+        let relays = workers.iter().map(relay).collect_vec();
+        let (inputs, urls) =
+            ("s3://lab/eeg ".repeat(copies), relays.iter().map(|relay| relay.address).join(","));
+        let rows = lab.scratch.json(&format!("{command} {inputs} --workers {urls}"));
+        let scans = rows[0]["model"]["passes"].as_u64().unwrap_or(1) as usize;
+        relays.iter().map(|relay| relay.bytes.load(Relaxed)).sum::<usize>() / scans
+    };
+    let one_copy = 960 * SHAPE.iter().product::<usize>() * 4;
+    for command in ["grams", "fit", "fit --group-by day --start models.parquet --tol 1e-9"] {
+        let (few, many) = (traffic(command, 1), traffic(command, 10));
+        assert!(many < 2 * few && many < one_copy / 4, "{command}: {few} and {many} bytes a scan");
+    }
+}
+
+#[test]
+fn a_lost_worker_costs_a_retry_and_no_row() {
+    let lab = Lab::new();
+    let others = lab.workers(2);
+    let (grams, ids) = ("grams s3://lab/eeg", "sql \"SELECT id, x[1] FROM 's3://lab/eeg' ORDER BY id\"");
+    std::thread::scope(|scope| {
+        for (command, fault) in
+            [(grams, "KILL"), (ids, "KILL"), (grams, "TERM"), (grams, "STOP"), (ids, "cut off")]
+        {
+            let (lab, others) = (&lab, &others);
+            scope.spawn(move || {
+                let (victim, store) = lab.stalled_worker();
+                let line = lab.runtime.block_on(Relay::to(victim.address(), usize::MAX));
+                let job = format!("{command} --format json --workers {},{}", line.address, urls(others));
+                let ran = lab.run_and(&job, &store, || match fault {
+                    "cut off" => line.stall(),
+                    signal => victim.signal(signal),
+                });
+                assert!(
+                    ran.stderr.contains(&format!("took over from worker http://{}", line.address)),
+                    "{ran:?}"
+                );
+                let found =
+                    ran.stdout.lines().map(|row| serde_json::from_str::<Value>(row).unwrap()).collect();
+                assert_same(&found, &lab.scratch.json(command).into(), 1e-12, fault);
+            });
+        }
+    });
+}
+
+#[test]
+fn the_job_needs_one_worker_and_names_all_if_none_is_left() {
+    let lab = Lab::new();
+    let (mut workers, (last, store)) = (lab.workers(2), lab.stalled_worker());
+    let (all, down) = (urls(&workers), workers.remove(0).url.clone());
+    assert_eq!(lab.scratch.json(&format!("grams s3://lab/eeg --workers {all}"))[0]["grams"]["n"], 960);
+
+    let line = format!("fit s3://lab/eeg --output model.parquet --workers {down},{}", last.url);
+    let ran = lab.run_and(&line, &store, || last.signal("KILL"));
+    let named = ["no worker is left", &down, &last.url].iter().all(|words| ran.stderr.contains(words));
+    assert!(ran.status == Some(1) && named && !lab.scratch.path("model.parquet").exists(), "{ran:?}");
+}
+
+#[test]
+fn the_token_is_required_and_credentials_stay_home() {
+    let mut lab = Lab::new();
+    let mut command = lab.command("--allow s3://lab");
+    command.envs(s3_environment(lab.store, "not-the-secret"));
+    let (workers, stranger) = (lab.workers(1), Worker::start(command));
+    lab.scratch.fails(
+        1,
+        &format!("grams s3://lab/eeg --workers {}", stranger.url),
+        &["access was denied", &stranger.url],
+    );
+
+    let unsigned = lab.runtime.block_on(async {
+        let channels = datafusion_distributed::grpc::DefaultChannelResolver::default();
+        let channel = channels.get_channel(&Url::parse(&workers[0].url).unwrap()).await.unwrap();
+        let mut client = datafusion_distributed::grpc::create_worker_client(channel);
+        client.get_worker_info(datafusion_distributed::GetWorkerInfoRequest {}).await.map(drop)
+    });
+    assert!(unsigned.unwrap_err().to_string().contains("the token is missing"));
+
+    let job = format!("grams s3://lab/eeg --output grams.parquet --workers {}", urls(&workers));
+    lab.scratch.environment.push(("KRONFUSION_TOKEN", "another-token".into()));
+    let said = lab.scratch.fails(1, &job, &["the token is wrong", &workers[0].url]);
+    assert!(!said.contains(TOKEN) && !said.contains("another-token"), "{said}");
+    lab.scratch.environment.push(("KRONFUSION_TOKEN", format!("{TOKEN}\r\n")));
+    lab.scratch.ok(&job);
+    lab.scratch.environment.retain(|(name, _)| *name != "KRONFUSION_TOKEN");
+    lab.scratch.fails(2, &job, &["KRONFUSION_TOKEN"]);
+    lab.scratch.fails(2, "worker --listen 127.0.0.1:0 --allow .", &["KRONFUSION_TOKEN"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_worker_reads_only_where_it_may() {
+    let lab = Lab::new();
+    let scratch = &lab.scratch;
+    for name in [
+        "open/a.parquet",
+        "open-not/a.parquet",
+        "store/lab/eeg-private/a.parquet",
+        "store/other/eeg/a.parquet",
+    ] {
+        std::fs::copy(scratch.path("trials.parquet"), scratch.path(name)).unwrap();
+    }
+    let link = |target: &str, name: &str| {
+        std::os::unix::fs::symlink(scratch.path(target), scratch.path(name)).unwrap()
+    };
+    link("trials.parquet", "open/files/out.parquet");
+    link("open-not", "open/folders/out");
+    link("open/a.parquet", "open/inner/in.parquet");
+    let worker = Worker::start(lab.command("--allow open s3://lab/eeg"));
+    let grams = |input: &str| format!("grams {input} --workers {}", worker.url);
+    for input in ["open/a.parquet", "open/inner", "open/inner/../a.parquet", "s3://lab/eeg/day=1"] {
+        scratch.ok(&grams(input));
+    }
+    for input in [
+        "trials.parquet",
+        "open-not",
+        "open/../trials.parquet",
+        "open/files",
+        "open/files/out.parquet",
+        "open/folders",
+        "s3://lab/eeg-private",
+        "s3://other/eeg",
+    ] {
+        scratch.fails(1, &grams(input), &["outside the prefixes", "--allow"]);
+    }
+    scratch.fails(1, &grams("s3://lab/eeg/../eeg-private"), &[".."]);
+    scratch.fails(2, "worker --listen 127.0.0.1:0", &["--allow"]);
+    scratch.fails(2, "worker --listen 127.0.0.1:0 --allow nowhere", &["does not exist"]);
+}
+
+#[test]
+fn beyond_loopback_needs_tls() {
+    let lab = Lab::new();
+    let scratch = &lab.scratch;
+    // Both are refused before any socket is opened.
+    scratch.fails(2, "worker --listen 0.0.0.0:0 --allow .", &["beyond loopback", "--tls-cert"]);
+    let beyond = Cluster::at(&["http://worker.invalid:50051"], Token::new(TOKEN).unwrap()).map(drop);
+    assert!(beyond.unwrap_err().to_string().contains("needs TLS"));
+
+    for name in ["ours", "other"] {
+        let pair = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        std::fs::write(scratch.path(&format!("{name}.crt")), pair.cert.pem()).unwrap();
+        std::fs::write(scratch.path(&format!("{name}.key")), pair.signing_key.serialize_pem()).unwrap();
+    }
+    scratch.fails(
+        2,
+        "worker --listen 127.0.0.1:0 --allow . --tls-cert ours.crt --tls-key other.key",
+        &["no pair"],
+    );
+    let worker = Worker::start(lab.command("--allow s3://lab --tls-cert ours.crt --tls-key ours.key"));
+    let job = format!("grams s3://lab/eeg --workers {}", worker.url);
+    assert_eq!(scratch.json(&format!("{job} --tls-ca ours.crt"))[0]["grams"]["n"], 960);
+    scratch.fails(1, &format!("{job} --tls-ca other.crt"), &["invalid peer certificate"]);
+    scratch.fails(1, &job.replace("https", "http"), &["https://"]);
+}
+
+#[test]
+fn another_version_is_refused_by_name() {
+    let lab = Lab::new();
+    let address = lab.runtime.block_on(async {
+        let incoming = tonic::transport::server::TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let (address, old) = (incoming.local_addr().unwrap(), datafusion_distributed::Worker::default());
+        let service = old.with_version("kronfusion 0.0.1").into_worker_server();
+        tokio::spawn(tonic::transport::Server::builder().add_service(service).serve_with_incoming(incoming));
+        address.to_string()
+    });
+    let says = [&address, "kronfusion 0.0.1", env!("CARGO_PKG_VERSION")];
+    lab.scratch.fails(1, &format!("grams s3://lab/eeg --workers {address}"), &says);
+}
+
+struct Directory(String);
+
+impl WorkerResolver for Directory {
+    fn get_urls(&self) -> Result<Vec<Url>> {
+        Ok(vec![Url::parse(&self.0).unwrap()])
+    }
+}
+
+#[test]
+fn an_embedded_worker_frees_what_a_cancelled_query_held() {
+    let (lab, token) = (Lab::new(), Token::new(TOKEN).unwrap());
+    let (_context, ctx) = (lab.runtime.enter(), kronfusion::session());
+    let public = lab.runtime.block_on(servers::s3(&lab.scratch.path("store"), true));
+    // Enough for the driver's footers and the worker's, but not for the pages.
+    let store = lab.runtime.block_on(Relay::to(public, 300_000));
+    let (pool, root) = (ctx.runtime_env().memory_pool.clone(), format!("http://{}/lab", store.address));
+    let worker = kronfusion_cluster::Worker::new(ctx, token.clone(), &[&root]).unwrap().listen("0").unwrap();
+    let driver = kronfusion::session();
+    Cluster::new(Directory(worker.url().into()), token).attach(&driver);
+    lab.runtime.spawn(worker.serve());
+
+    let sql = format!("SELECT flip_flop(x) FROM '{root}/eeg/day=1/a.parquet'");
+    let query = lab.runtime.spawn(async move { driver.sql(&sql).await.unwrap().collect().await });
+    wait_until("the worker holds memory", || store.is_stalled() && pool.reserved() > 0);
+    query.abort();
+    wait_until("the worker has freed it", || pool.reserved() == 0);
+}
