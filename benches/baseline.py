@@ -71,7 +71,11 @@ def grams(path: str) -> list[Array]:
 
 def flip_flop(path: str) -> list[Array]:
     """Cyclic flip-flop on chunks in memory."""
-    held = [chunk for group in POOL.map(lambda group: list(chunks(path, group)), row_groups(path)) for chunk in group]
+    groups = POOL.map(lambda group: list(chunks(path, group)), row_groups(path))
+    return flip_flop_of([chunk for group in groups for chunk in group])
+
+
+def flip_flop_of(held: list[Array]) -> list[Array]:
     n = sum(len(chunk) for chunk in held)
     mean = np.add.reduce(list(POOL.map(lambda chunk: chunk.sum(axis=0, dtype=float), held))) / n
     centre = mean if n > 1 else mean.mean()

@@ -1,11 +1,15 @@
 """Timing whole processes, checking their answers, and printing tables."""
 
 import math
+import os
 import re
+import secrets
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +29,21 @@ PATIENCE = 120.0
 class Bench:
     binary: Path
     data: Path
+
+    @contextmanager
+    def workers(self, count: int, *flags: object) -> Iterator[list[str]]:
+        """The URLs of worker processes on loopback."""
+        os.environ.setdefault("KRONFUSION_TOKEN", secrets.token_hex())
+        command = [
+            str(word) for word in (self.binary, "worker", "--listen", 0, "--quiet", *flags, "--allow", self.data)
+        ]
+        with ExitStack() as stack:
+            urls = []
+            for _ in range(count):
+                worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+                stack.callback(worker.terminate)
+                urls += worker.stdout.readline().split()[-1:] if worker.stdout else []
+            yield urls
 
     @property
     def output(self) -> Path:
@@ -54,14 +73,29 @@ class Bench:
     def ours(self, *words: object, status: int = 0) -> float:
         """The seconds of a command that writes `output`."""
         words = words if words[0] == "sql" else (*words, "--output", self.output)
-        first = self.once(*words, status=status)
-        return min([first] + [self.once(*words, status=status) for _ in range(4 * (first < REPEAT_BELOW))])
+        return best(lambda: self.once(*words, status=status))
 
     def result(self, name: str) -> dict[str, Any]:
         """The first row of `output`, with its matrices under `matrices`."""
         row: dict[str, Any] = pq.read_table(self.output)[name][0].as_py()
         row["matrices"] = [np.reshape(m, (-1, math.isqrt(len(m)))) for m in row.get("gram") or row["precision"]]
         return row
+
+
+def best(seconds: Callable[[], float]) -> float:
+    first = seconds()
+    return min([first] + [seconds() for _ in range(4 * (first < REPEAT_BELOW))])
+
+
+def timed(job: Callable[[], object]) -> float:
+    """The seconds of a job in this process."""
+
+    def once() -> float:
+        began = time.perf_counter()
+        job()
+        return time.perf_counter() - began
+
+    return best(once)
 
 
 def baseline(*words: object) -> float:

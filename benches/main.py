@@ -4,13 +4,18 @@ import argparse
 from pathlib import Path
 
 from choice import choice
+from cluster import cluster
+from growth import growth
 from harness import Bench
+from interfaces import arrays, interfaces
 from jobs import jobs
 from layouts import layouts
 from speed import speed, variety
 
 if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (speed, variety, layouts, jobs, choice)}
+    suites = {
+        suite.__name__: suite for suite in (speed, variety, layouts, jobs, choice, interfaces, arrays, cluster, growth)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True)
     parser.add_argument("--data", type=Path, required=True, help="where the inputs are kept between runs")

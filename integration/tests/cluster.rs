@@ -13,9 +13,10 @@ use kronfusion_core::Width;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
+use crate::manual::blocks;
 use crate::servers::{self, Relay, SECRET};
 use crate::stores::s3_environment;
-use crate::support::{Ran, Scratch, assert_close, assert_same, drifting, tensors};
+use crate::support::{Ran, Scratch, assert_close, assert_same, drifting, repository, tensors};
 
 const TOKEN: &str = "test-token-value";
 const SHAPE: [usize; 2] = [33, 36];
@@ -140,6 +141,8 @@ fn every_function_and_layout_gives_the_same_on_workers() {
          COPY (SELECT site, flip_flop(x) AS model FROM t GROUP BY site) TO 'models.parquet'"
     ));
     let model = "(SELECT model FROM 'model.parquet')";
+    let (halves, eeg) =
+        ("SELECT 2 AS part, x FROM 'small' UNION ALL SELECT 1, x FROM 'sites'", "'s3://lab/eeg'");
     let queries = [
         format!("SELECT partial_traces(x, {model})['gram'], count(*), max(id) FROM 'small' WHERE id > 7"),
         format!("SELECT id FROM 'small' ORDER BY mahalanobis(x, {model}) DESC LIMIT 5"),
@@ -151,6 +154,12 @@ fn every_function_and_layout_gives_the_same_on_workers() {
         "SELECT tlasso(x, {rho: 0.1, tol: 1e-9})['precision'], cardinality(teralasso_path(x)) FROM 'small'".into(),
         "SELECT flip_flop(x, {tol: 1e-9})['precision'] FROM (SELECT x FROM 's3://lab/eeg/day=1' UNION ALL SELECT x FROM 's3://lab/eeg' WHERE day = 2)".into(),
         "SELECT count(*) FROM (SELECT x FROM 'small' LIMIT 7)".into(),
+        "SELECT sum(id) FROM (SELECT id FROM 'small' WHERE id > 3 LIMIT 4294967297)".into(),
+        format!("SELECT part FROM ({halves}) ORDER BY part LIMIT 3"),
+        format!("SELECT DISTINCT part, count(*) OVER (ORDER BY part) FROM ({halves}) ORDER BY 1"),
+        format!("SELECT part, tensor_grams(x)['n'] FROM ({halves}) GROUP BY part ORDER BY part"),
+        format!("SELECT flip_flop(x, {{tol: 1e-9}})['precision'] FROM {eeg} GROUP BY round(id % 2 / 2.0 - 0.25)"),
+        format!("SELECT flip_flop(whiten(x, k), {{tol: 1e-9}})['precision'] FROM {eeg}, (SELECT flip_flop(x, {{tol: 1e-9}}) AS k FROM {eeg} WHERE day = 1)"),
         "SELECT count(*), flip_flop(x) FROM 'small' WHERE id < 0".into(),
     ];
     let commands = [
@@ -197,6 +206,8 @@ fn traffic_does_not_grow_with_the_samples() {
         relays.iter().map(|relay| relay.bytes.load(Relaxed)).sum::<usize>() / scans
     };
     let one_copy = 960 * SHAPE.iter().product::<usize>() * 4;
+    let own_models = "SELECT avg(mahalanobis(x, k)) FROM t JOIN (SELECT day, gemini(x, {rho: 0.1}) AS k FROM t GROUP BY day) AS m USING (day)";
+    assert!(traffic(&format!("sql '{own_models}' --table t=s3://lab/eeg"), 0) < one_copy / 4);
     for command in ["grams", "fit", "fit --group-by day --start models.parquet --tol 1e-9"] {
         let (few, many) = (traffic(command, 1), traffic(command, 10));
         assert!(many < 2 * few && many < one_copy / 4, "{command}: {few} and {many} bytes a scan");
@@ -384,4 +395,39 @@ fn an_embedded_worker_frees_what_a_cancelled_query_held() {
     wait_until("the worker holds memory", || store.is_stalled() && pool.reserved() > 0);
     query.abort();
     wait_until("the worker has freed it", || pool.reserved() == 0);
+}
+
+#[test]
+fn the_example_of_the_manual_runs() {
+    let (mut scratch, mut workers) = (Scratch::new(), Vec::new());
+    let page = std::fs::read_to_string(repository().join("docs/cluster.md")).unwrap();
+    let mut script = blocks(&page, "bash").next().unwrap().to_owned();
+    while let Some((line, rest)) = script.clone().split_once('\n') {
+        script = rest.into();
+        if let Some(token) = line.strip_prefix("export KRONFUSION_TOKEN=") {
+            scratch.environment.push(("KRONFUSION_TOKEN", token.into()));
+        } else if let Some(mut words) = line.strip_suffix(" &").and_then(shlex::split) {
+            // The manual's ports may be taken.
+            let address = std::mem::replace(&mut words[3], "127.0.0.1:0".into());
+            workers.push(Worker::start(scratch.command(&words[1..])));
+            script = script.replace(&address, &workers.last().unwrap().url);
+        } else {
+            return assert!(scratch.ok(line.strip_prefix("kronfusion ").unwrap()).contains("converged"));
+        }
+    }
+    panic!("the example has no job");
+}
+
+#[test]
+fn the_health_check_needs_no_token() {
+    use tonic_health::pb::{
+        HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+    };
+    let lab = Lab::new();
+    let worker = lab.workers(1).remove(0);
+    let reply = lab.runtime.block_on(async {
+        let channel = tonic::transport::Endpoint::new(worker.url.clone()).unwrap().connect().await.unwrap();
+        HealthClient::new(channel).check(HealthCheckRequest::default()).await.unwrap()
+    });
+    assert_eq!(reply.get_ref().status(), ServingStatus::Serving);
 }

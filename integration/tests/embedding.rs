@@ -35,7 +35,7 @@ async fn register_keeps_the_context_and_works_on_every_source() {
     kronfusion::register(&ctx);
     assert_eq!(
         (ctx.state().session_id(), ctx.copied_config().batch_size(), ctx.state().physical_optimizers().len()),
-        (&*id, 11, rules + 1)
+        (&*id, 11, rules + 2)
     );
 
     scratch.write("samples.parquet", &batch, 64);
@@ -107,4 +107,33 @@ async fn a_joined_model_is_packed_below_the_join() {
         let plan = ctx.sql(query).await.unwrap().into_optimized_plan().unwrap().display_indent().to_string();
         assert!(plan.find("Join").unwrap() < plan.find("pack_model").unwrap(), "{plan}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_store_may_have_objects_for_its_folders() {
+    use datafusion::object_store::{ObjectStoreExt, memory::InMemory};
+    let (store, ctx) = (InMemory::new(), kronfusion::session());
+    for marker in ["eeg", "eeg/2026_01", "eeg/2026_01/t.parquet", "eeg/part_1"] {
+        store.put(&marker.into(), "".into()).await.unwrap();
+    }
+    let part = std::fs::read(Scratch::new().path("trials.parquet")).unwrap();
+    store.put(&"eeg/2026_01/t.parquet/0.parquet".into(), part.into()).await.unwrap();
+    ctx.register_object_store(&"memory://lab".parse().unwrap(), Arc::new(store));
+    assert_eq!(
+        kronfusion::read_parquet(&ctx, &["memory://lab/eeg/"]).await.unwrap().count().await.unwrap(),
+        400
+    );
+}
+
+#[test]
+fn containers_of_one_account_are_different_stores() {
+    let mut settings = kronfusion::Settings::default();
+    settings.anonymous = true;
+    let stores = settings.session().runtime_env().object_store_registry.clone();
+    // Making a store sends no request.
+    let store = |name: &str| {
+        stores.get_store(&format!("abfs://{name}@account.dfs.core.windows.net").parse().unwrap())
+    };
+    assert!(store("first").unwrap().to_string().contains("first"));
+    assert!(store("second").unwrap().to_string().contains("second"));
 }

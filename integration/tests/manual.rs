@@ -38,7 +38,7 @@ fn the_reference_is_that_of_the_functions() {
 }
 
 /// The contents of the code blocks in a language.
-fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+pub fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
     page.split("```")
         .skip(1)
         .step_by(2)

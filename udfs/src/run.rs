@@ -123,7 +123,7 @@ impl Run {
     }
 
     /// Whether every thread can have a solver of its own.
-    pub(crate) fn fits_parallel_solvers(&self) -> bool {
+    pub fn fits_parallel_solvers(&self) -> bool {
         self.headroom.load(Relaxed).saturating_mul(4 * rayon::current_num_threads()) <= self.limit
     }
 
@@ -167,7 +167,9 @@ impl Monitor for Run {
         }
         // The other half is for scan buffers, accumulators and the rest of the query.
         let room = (self.limit / 2).min(self.limit.saturating_sub(self.headroom.load(Relaxed)));
-        let room = self.share.map_or(room, |share| room.min((SENT_SAMPLES * share) as usize));
+        // With large modes, a worker may as well send twice the bytes of its statistics, which a scan saved repays.
+        let sent = |share: f64| ((SENT_SAMPLES * share) as usize).max(self.headroom.load(Relaxed) / 4);
+        let room = self.share.map_or(room, |share| room.min(sent(share)));
         self.reservation.size().saturating_add(bytes) <= room && self.reservation.try_grow(bytes).is_ok()
     }
 

@@ -122,7 +122,21 @@ impl Tag {
                     "one part is tagged with shape {shape} and another has no such tag"
                 )));
             }
-            (None, None) => {}
+            // Rows tell the shape, but names and labels can contradict each other already.
+            (None, None) => {
+                let named = |names: &Arc<[String]>| {
+                    Axes::from(Shape::new(names.iter().map(|_| 1))?).with_names(Some(names.clone()))
+                };
+                let labelled = |labels: &Labels| {
+                    Axes::from(Shape::new(labels.iter().map(Vec::len))?).with_labels(Some(labels.clone()))
+                };
+                if let Some((ours, theirs)) = self.names.as_ref().zip(other.names.as_ref()) {
+                    named(ours)?.unite(&named(theirs)?)?;
+                }
+                if let Some((ours, theirs)) = self.labels.as_ref().zip(other.labels.as_ref()) {
+                    labelled(ours)?.unite(&labelled(theirs)?)?;
+                }
+            }
         }
         ensure!(
             (&self.permutation, self.index_steps) == (&other.permutation, other.index_steps),

@@ -4,16 +4,17 @@ mod arguments;
 mod commands;
 mod print;
 mod progress;
+mod values;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub use arguments::parse_size;
 use arguments::{Arguments, Command};
 use clap::Parser;
 use datafusion::error::{DataFusionError, Result};
 use kronfusion::Settings;
+pub use values::parse_size;
 
 /// How a command ended, short of failing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,6 +62,9 @@ fn start(arguments: &Arguments) -> Result<Outcome> {
     (settings.threads, settings.memory_limit) =
         (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
     settings.anonymous = arguments.running.anonymous;
+    if settings.memory_limit.is_some() {
+        return_memory_promptly();
+    }
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = settings.threads {
         runtime.worker_threads(threads);
@@ -103,6 +107,15 @@ fn start(arguments: &Arguments) -> Result<Outcome> {
     });
     runtime.shutdown_background();
     outcome
+}
+
+/// mimalloc keeps freed memory for a second, in which a job of many groups can free more than its whole limit.
+#[allow(unsafe_code)]
+fn return_memory_promptly() {
+    /// `mi_option_purge_delay` of mimalloc.h, in milliseconds. The bindings have no name for it.
+    const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+    // SAFETY: setting an option is not thread-safe, and no other thread has been started.
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 10) }
 }
 
 /// Waits for Ctrl-C or SIGTERM, which are caught from this call on.

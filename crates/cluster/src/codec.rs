@@ -16,9 +16,7 @@ use datafusion::physical_expr::expressions::{CastExpr, Literal, lit};
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion_proto::bytes::{
-    physical_plan_from_bytes_with_proto_converter, physical_plan_to_bytes_with_proto_converter,
-};
+use datafusion_proto::bytes::physical_plan_to_bytes_with_proto_converter;
 use datafusion_proto::physical_plan::to_proto::serialize_physical_expr_with_converter;
 use datafusion_proto::physical_plan::{
     PhysicalExtensionCodec, PhysicalPlanDecodeContext, PhysicalPlanNodeExt, PhysicalProtoConverterExtension,
@@ -37,12 +35,14 @@ pub fn encode(stage: &Arc<dyn ExecutionPlan>) -> Result<Bytes> {
 
 /// The stage that reads one share for each of its scans.
 pub fn decode(stage: &[u8], shares: Vec<OpenShare>, context: &TaskContext) -> Result<Arc<dyn ExecutionPlan>> {
-    physical_plan_from_bytes_with_proto_converter(
-        stage,
-        context,
-        &Nodes { stage: None, shares },
-        &Expressions,
-    )
+    // The decoder limits its recursion, and nothing else can be wrong with a stage from the same version.
+    let node = PhysicalPlanNode::decode(stage).map_err(|_| {
+        exec_datafusion_err!(
+            "the query is nested too deeply for workers; keep expressions under some 25 levels"
+        )
+    })?;
+    let nodes = Nodes { stage: None, shares };
+    Expressions.proto_to_execution_plan(&node, &PhysicalPlanDecodeContext::new(context, &nodes))
 }
 
 pub fn encode_batch(batch: &RecordBatch) -> Result<Vec<u8>> {

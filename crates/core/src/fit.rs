@@ -92,6 +92,9 @@ impl Fit {
     pub(crate) fn end(mut self, outcome: Result<(Model, f64)>, tol: f64) -> Result<Self> {
         match outcome {
             Ok((model, residual)) => {
+                // A path is solved just enough to score it, so the finished model may differ by a few edges.
+                let chosen = self.path.iter_mut().filter(|point| Some(&point.rho) == self.rho.as_ref());
+                chosen.for_each(|point| point.edges = model.edge_counts());
                 (self.model, self.residual, self.converged) =
                     (Ok(model.with_centring(self.centring.clone())), Some(residual), residual <= tol)
             }

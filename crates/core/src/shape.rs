@@ -1,5 +1,6 @@
 //! The shape of a sample, and the names of its modes and indices.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -198,6 +199,29 @@ impl Axes {
         }
         self.names = self.names.take().or_else(|| other.names.clone());
         self.labels = self.labels.take().or_else(|| other.labels.clone());
+        Ok(())
+    }
+
+    /// Fails if samples with these axes have other cells in the places of a `model`'s of the same shape.
+    ///
+    /// A fit may have replaced the labels of its samples, so labels that mostly differ say nothing.
+    pub fn expect_cells_of(&self, model: &Self) -> Result<()> {
+        if self.shape != model.shape {
+            return Ok(());
+        }
+        Self { labels: None, ..self.clone() }.unite(model)?;
+        let pairs = self.labels().into_iter().flatten().zip(model.labels().into_iter().flatten());
+        for (mode, (ours, theirs)) in pairs.enumerate().filter(|(_, (ours, theirs))| ours != theirs) {
+            let known: HashSet<_> = theirs.iter().collect();
+            let counted = (1..).zip(ours).all(|(number, label): (usize, _)| label.parse() == Ok(number));
+            if !counted && 2 * ours.iter().filter(|label| known.contains(label)).count() > ours.len() {
+                let at = ours.iter().zip(theirs).position(|(a, b)| a != b).unwrap_or(0);
+                let (mode, index, a, b) = (self.describe_mode(mode), at + 1, &ours[at], &theirs[at]);
+                return Err(crate::Error::Input(format!(
+                    "{mode}, index {index} is {a} in the samples but {b} in the model; give the indices in the model's order"
+                )));
+            }
+        }
         Ok(())
     }
 

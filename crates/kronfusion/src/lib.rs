@@ -35,7 +35,7 @@ pub use models::{ModelFile, describe_key};
 pub use session::{Settings, register, session};
 pub use statements::{cause, execute};
 pub use store::Output;
-pub use table::{ParquetTable, read_parquet};
+pub use table::{ParquetTable, ROW_NUMBER, read_parquet};
 
 /// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.
 #[doc(hidden)]

@@ -13,12 +13,13 @@ use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::logical_expr::CreateExternalTable;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::join_selection::JoinSelection;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use kronfusion_udfs::execution::{ShapeLiterals, TensorChecks, machine_memory};
 use kronfusion_udfs::{Progress, aggregate_functions, scalar_functions};
 
 use crate::ParquetTable;
-use crate::plan::TensorPlans;
+use crate::plan::{HoldModels, TensorPlans};
 use crate::store::CloudStores;
 
 /// Adds the SQL functions and their planning rules to a context.
@@ -43,6 +44,10 @@ fn with_rules(mut builder: SessionStateBuilder) -> SessionStateBuilder {
     builder.expr_planners().get_or_insert_default().insert(0, Arc::new(ShapeLiterals));
     // Type coercion gives every input of a union the tags of the first, so the check has to come before it.
     builder.analyzer().get_or_insert_default().rules.insert(0, Arc::new(TensorChecks));
+    let rules = &mut builder.physical_optimizers().get_or_insert_default().rules;
+    if let Some(at) = rules.iter().position(|rule| rule.name() == JoinSelection::new().name()) {
+        rules.insert(at + 1, Arc::new(HoldModels));
+    }
     builder.with_physical_optimizer_rule(Arc::new(TensorPlans))
 }
 

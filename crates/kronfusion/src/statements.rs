@@ -34,7 +34,7 @@ pub async fn execute(
 pub fn cause(error: &DataFusionError) -> String {
     match error.find_root() {
         DataFusionError::Internal(message) => {
-            format!("{message}; this is a fault of kronfusion, so please report it")
+            format!("{message}; this is a fault of kronfusion or DataFusion, so please report it")
         }
         DataFusionError::ResourcesExhausted(message) if !message.contains("--memory-limit") => {
             format!("out of memory; raise --memory-limit or lower --threads ({message})")

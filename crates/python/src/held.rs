@@ -61,9 +61,13 @@ impl Held {
     }
 
     /// Adds a column that counts the rows.
-    pub fn with_row_numbers(self, column: &str) -> Self {
-        let fields =
-            self.schema.fields().iter().cloned().chain([Field::new(column, DataType::UInt64, false).into()]);
+    pub fn with_row_numbers(self) -> Self {
+        let fields = self.schema.fields().iter().cloned().chain([Field::new(
+            kronfusion::ROW_NUMBER,
+            DataType::UInt64,
+            false,
+        )
+        .into()]);
         let read = move |rows: Range<usize>| {
             let numbers = UInt64Array::from_iter_values(rows.clone().map(|row| row as u64));
             Ok([(self.read)(rows)?, vec![Arc::new(numbers)]].concat())

@@ -8,13 +8,11 @@ use datafusion::error::Result;
 use datafusion::logical_expr::scalar_subquery;
 use datafusion::prelude::{SessionContext, ident};
 use itertools::Itertools;
-use kronfusion::{Selected, expr_fn};
+use kronfusion::{ROW_NUMBER, Selected, expr_fn};
 use serde_json::{Value, json};
 
 use crate::model::Model;
 
-/// The column that counts the rows of the input.
-pub const ROW: &str = "kronfusion row";
 const RESULT: &str = "kronfusion result";
 
 /// The whitened cells or the log-likelihood of each sample, and NaN for one that is null or was dropped.
@@ -36,10 +34,10 @@ pub async fn in_order(
         false => (expr_fn::log_likelihood(samples, argument, options), 1),
     };
     // The samples of a long table have no rows of their own, and go by their names.
-    let numbered = frame.schema().has_column_with_unqualified_name(ROW);
+    let numbered = frame.schema().has_column_with_unqualified_name(ROW_NUMBER);
     let names = frame.schema().fields().iter().map(|field| field.name());
     let keys = names
-        .filter(|name| if numbered { *name == ROW } else { !sources.contains(name) })
+        .filter(|name| if numbered { *name == ROW_NUMBER } else { !sources.contains(name) })
         .map(ident)
         .collect_vec();
     let frame = frame.select([vec![result.alias(RESULT)], keys.clone()].concat())?;

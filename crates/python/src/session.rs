@@ -10,6 +10,7 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::TryStreamExt;
+use itertools::Itertools;
 use kronfusion::{
     Columns, Fit, Hints, Input, Method, ModelFile, Output, Selected, Settings, Shape, Stored, expr_fn,
 };
@@ -145,7 +146,7 @@ impl Session {
         }
         run(py, async move {
             let (input, opened) = (layout.input(missing)?, source.open(&ctx).await?);
-            let table = opened.table(None)?;
+            let table = opened.table()?;
             let Selected { frame, samples, sources, .. } = input.select(&ctx, &table).await?;
             let model = frame.aggregate(
                 Vec::new(),
@@ -171,7 +172,7 @@ impl Session {
             (self.ctx.clone(), model.clone(), parse_options(Method::Grams, options)?);
         let values = run(py, async move {
             let (input, opened) = (layout.input(missing)?, source.open(&ctx).await?);
-            let table = opened.table(Some(scores::ROW))?;
+            let table = opened.clone().with_row_numbers().table()?;
             let selected = input.select(&ctx, &table).await?;
             let sources = selected.sources.clone();
             match scores::in_order(&ctx, selected, &model, whiten, options.into()).await {
@@ -195,7 +196,10 @@ impl Session {
             let (statements, mut open) = (DFParser::parse_sql(&query)?, Vec::new());
             for (name, source) in tables {
                 let opened = source.open(&ctx).await?;
-                ctx.register_table(TableReference::from(name), opened.table(None)?.provider)?;
+                // SQL reads a name in lower case unless it is quoted.
+                for name in [name.to_lowercase(), name].into_iter().dedup() {
+                    ctx.register_table(TableReference::bare(name), opened.table()?.provider)?;
+                }
                 open.push(opened);
             }
             let mut last = (Vec::new(), Arc::new(Schema::empty()));

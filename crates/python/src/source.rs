@@ -17,12 +17,13 @@ use kronfusion_udfs::execution::{memory_limit, to_datafusion};
 use pyo3::prelude::*;
 use pyo3_arrow::{PyArray, PyRecordBatch, PyRecordBatchReader};
 use tempfile::TempDir;
+use tokio::sync::OnceCell;
 
 use crate::held::Held;
 use crate::runtime::exception;
 
 /// An array that reading would copy is scanned again instead, from this many samples and bytes on.
-const TOO_LARGE_TO_COPY: (usize, usize) = (1000, 64 << 20);
+const TOO_LARGE_TO_COPY: (usize, usize) = (1000, 256 << 20);
 
 /// A table that has not been opened yet.
 #[pyclass(frozen, from_py_object)]
@@ -36,7 +37,7 @@ pub struct Source {
 #[derive(Clone)]
 enum Rows {
     Array(Held),
-    Stream(Arc<Mutex<Option<Box<dyn RecordBatchReader + Send>>>>),
+    Stream(Arc<Mutex<Option<Box<dyn RecordBatchReader + Send>>>>, Arc<OnceCell<Opened>>),
     Paths(Vec<String>),
 }
 
@@ -79,7 +80,10 @@ impl Source {
 
     #[staticmethod]
     fn stream(stream: PyRecordBatchReader) -> PyResult<Self> {
-        Ok(Self { rows: Rows::Stream(Arc::new(Mutex::new(Some(stream.into_reader()?)))), keep_few: false })
+        Ok(Self {
+            rows: Rows::Stream(Arc::new(Mutex::new(Some(stream.into_reader()?))), Arc::default()),
+            keep_few: false,
+        })
     }
 
     #[staticmethod]
@@ -89,23 +93,30 @@ impl Source {
 }
 
 /// A table that can be scanned any number of times.
+#[derive(Clone)]
 pub enum Opened {
     Held(&'static str, Held),
     /// With the folder of its file, if that is temporary.
-    Files(ParquetTable, Option<TempDir>),
+    Files {
+        table: ParquetTable,
+        _folder: Option<Arc<TempDir>>,
+    },
 }
 
 impl Source {
     pub async fn open(self, ctx: &SessionContext) -> Result<Opened> {
         match self.rows {
             Rows::Array(held) => Ok(Opened::Held("the array", held)),
-            Rows::Paths(paths) => {
-                Ok(Opened::Files(ParquetTable::open(&ctx.runtime_env(), &paths).await?, None))
-            }
-            Rows::Stream(reader) => {
+            Rows::Paths(paths) => Ok(Opened::Files {
+                table: ParquetTable::open(&ctx.runtime_env(), &paths).await?,
+                _folder: None,
+            }),
+            Rows::Stream(reader, drained) => {
                 let reader = reader.lock().unwrap_or_else(PoisonError::into_inner).take();
-                drain(reader.ok_or_else(|| exec_datafusion_err!("a stream can be read only once"))?, ctx)
-                    .await
+                let read = || async {
+                    drain(reader.ok_or_else(|| exec_datafusion_err!("the stream has failed"))?, ctx).await
+                };
+                drained.get_or_try_init(read).await.cloned()
             }
         }
     }
@@ -133,19 +144,24 @@ async fn drain(mut reader: Box<dyn RecordBatchReader + Send>, ctx: &SessionConte
     let file = folder.path().join("stream.parquet").display().to_string();
     let all = RecordBatchStreamAdapter::new(schema, stream::iter(batches).map(Ok).chain(rest));
     Output::prepare(ctx, &file, false).await?.write(Box::pin(all)).await?;
-    Ok(Opened::Files(ParquetTable::open(&ctx.runtime_env(), &[file]).await?, Some(folder)))
+    Ok(Opened::Files {
+        table: ParquetTable::open(&ctx.runtime_env(), &[file]).await?,
+        _folder: Some(folder.into()),
+    })
 }
 
 impl Opened {
-    /// The table, with a column of this name that counts its rows.
-    pub fn table(&self, row_numbers: Option<&str>) -> Result<Table> {
-        Ok(match (self, row_numbers) {
-            (Self::Held(name, held), None) => Table { name: (*name).into(), provider: held.table()? },
-            (Self::Held(name, held), Some(column)) => {
-                Table { name: (*name).into(), provider: held.clone().with_row_numbers(column).table()? }
-            }
-            (Self::Files(files, _), None) => files.clone().into(),
-            (Self::Files(files, _), Some(column)) => files.clone().with_row_numbers(column).into(),
+    pub fn with_row_numbers(self) -> Self {
+        match self {
+            Self::Held(name, held) => Self::Held(name, held.with_row_numbers()),
+            Self::Files { table, _folder } => Self::Files { table: table.with_row_numbers(), _folder },
+        }
+    }
+
+    pub fn table(&self) -> Result<Table> {
+        Ok(match self {
+            Self::Held(name, held) => Table { name: (*name).into(), provider: held.table()? },
+            Self::Files { table, .. } => table.clone().into(),
         })
     }
 }

@@ -43,7 +43,9 @@ def test_results_are_those_of_the_dense_gaussian(estimator, x):
     np.testing.assert_allclose(fitted.transform(x).reshape(flat.shape), flat @ (vectors * values**0.5) @ vectors.T)
 
     if isinstance(fitted, TeraLasso):
-        np.testing.assert_allclose(fitted.covariances_[0], np.einsum("ikjk", covariance.reshape(4, 5, 4, 5)) / 5, atol=1e-9)
+        np.testing.assert_allclose(
+            fitted.covariances_[0], np.einsum("ikjk", covariance.reshape(4, 5, 4, 5)) / 5, atol=1e-9
+        )
     else:
         np.testing.assert_allclose(np.kron(*fitted.covariances_), covariance, atol=1e-9)
 

@@ -7,6 +7,7 @@ import sys
 
 import duckdb
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -36,7 +37,7 @@ VIEWS = {
     "lists": lambda x: x.tolist(),
     "tensor array": tensors,
     "chunked table": lambda x: pa.table({"x": pa.chunked_array([tensors(x)[:7], tensors(x)[7:7], tensors(x)[7:]])}),
-    "polars": lambda x: pl.DataFrame({"x": x}),
+    "polars": lambda x: pl.DataFrame({"x": x, "unused": None}),
     "polars series": lambda x: pl.Series("x", x),
     "duckdb": lambda x: duckdb.from_arrow(pa.table({"x": x.tolist()})),
 }
@@ -74,10 +75,16 @@ def test_layouts(stored, x):
     long = pa.table({"id": sample, "i": np.array(list("abcd"))[i], "j": j, "v": x.ravel()})
     expected = FlipFlop().fit(x)
     for table, options in [
-        (pa.table({"v": [s.ravel("F") for s in x], "w": list(x[:, 0])}), {"column": "v", "shape": (4, 5), "order": "F"}),
+        (
+            pa.table({"v": [s.ravel("F") for s in x], "w": list(x[:, 0])}),
+            {"column": "v", "shape": (4, 5), "order": "F"},
+        ),
         (pa.table({f"c{k}": x.reshape(300, -1)[:, k] for k in range(20)}), {"columns": "c*", "shape": (4, 5)}),
         (pa.table({"b": [s.tobytes() for s in x]}), {"shape": (4, 5), "dtype": "f64"}),
-        (long.take(np.random.default_rng(0).permutation(len(long))), {"sample": "id", "modes": ["i", "j"], "value": "v"}),
+        (
+            long.take(np.random.default_rng(0).permutation(len(long))),
+            {"sample": "id", "modes": ["i", "j"], "value": "v"},
+        ),
     ]:
         pq.write_table(table, "t.parquet")
         samples = "t.parquet" if stored else table
@@ -132,7 +139,10 @@ def test_bad_input(x):
         (lambda: fit(io.BytesIO()), "real numbers"),
         (lambda: fit("nowhere.parquet"), "does not exist"),
         (lambda: fit(pa.table({"a": ["text"]})), "no column"),
-        (lambda: fit(pa.RecordBatchReader.from_batches(pa.schema({"x": tensors(x).type}), broken())), "the source broke"),
+        (
+            lambda: fit(pa.RecordBatchReader.from_batches(pa.schema({"x": tensors(x).type}), broken())),
+            "the source broke",
+        ),
         (lambda: fit(x, labels=["abcd", "vwxyz"]), "one list of labels per mode"),
         (lambda: fit(x, labels=[list("abc"), list("vwxyz")]), "labels are for shape 3x5"),
         (lambda: fit(x, colum="x"), "no option 'colum'"),
@@ -188,3 +198,21 @@ if os.fork() == 0:
 os.wait()
 """)
     assert "get_context('spawn')" in ran.stderr
+
+
+def test_a_frame_has_only_its_own_columns_in_their_order(x):
+    frame = pd.DataFrame(x[:, 0], columns=list("abcde")).sample(frac=1, random_state=0)
+    frame.to_parquet("frame.parquet")
+    expected = FlipFlop().fit(frame.to_numpy())
+    for samples in (frame, frame.rename_axis("id"), "frame.parquet"):
+        fitted = FlipFlop().fit(samples, columns="*")
+        np.testing.assert_allclose(fitted.score_samples(samples, columns="*"), expected.score_samples(frame.to_numpy()))
+    with pytest.raises(ValueError, match="index 1 is e in the samples but a in the model"):
+        fitted.score(frame[list("edcba")], columns="*")
+    relabelled = FlipFlop().fit(frame, columns="*", labels=[list("vwxyz")])
+    assert relabelled.score(frame, columns="*") == pytest.approx(expected.score(frame.to_numpy()))
+
+
+def test_a_stream_serves_both_halves_of_fit_transform(x):
+    stream = pa.table({"x": tensors(x)}).to_reader()
+    np.testing.assert_allclose(FlipFlop().fit_transform(stream), FlipFlop().fit_transform(x), atol=1e-5)

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import kronfusion
 
-HOSTILE = ["</script>", "</svg><b>", "<img src=x>", '"&amp;\'{{', *(f"c{index}" for index in range(16))]
+HOSTILE = ["</script>", "</svg><b>", "<img src=x>", "\"&amp;'{{", *(f"c{index}" for index in range(16))]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,9 @@ def browser():
 def opened(browser, name):
     """The page, once it is known to load nothing else and to report no error."""
     page, events, address = browser.new_page(), [], Path(name).resolve().as_uri()
-    page.on("request", lambda request: request.url == address or request.url.startswith("data:") or events.append(request))
+    page.on(
+        "request", lambda request: request.url == address or request.url.startswith("data:") or events.append(request)
+    )
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda what: events.append(what))
     page.goto(address, wait_until="networkidle")

@@ -15,12 +15,12 @@ REPOSITORY = Path(__file__).parents[3]
 
 
 def test_sql_takes_paths_arrays_tables_and_estimators(x):
-    kronfusion.write_parquet(x, "x.parquet", keys={"id": range(300)})
+    kronfusion.write_parquet(x, "x.parquet", keys={"id": pa.chunked_array([range(9), range(9, 300)])})
     fitted = FlipFlop().fit(x)
     white = kronfusion.sql("SELECT whiten(x, (SELECT model FROM m)) AS w FROM 'x.parquet' ORDER BY id", {"m": fitted})
     np.testing.assert_allclose(white["w"].combine_chunks().to_numpy_ndarray(), fitted.transform(x))
 
-    tables = {"a": x[:100], "b": pa.table({"id": [1, 2]}), "c": "x.parquet"}
+    tables = {"a": x[:100], "B": pa.table({"id": [1, 2]}), "c": "x.parquet"}
     query = "CREATE VIEW v AS SELECT x FROM c JOIN b USING (id) UNION ALL SELECT x FROM a; SELECT count(x) AS n FROM v"
     assert kronfusion.sql(query, tables).to_pylist() == [{"n": 102}]
     for query, says in [("SELEKT", "Expected"), ("COPY (SELECT 1) TO 'x.parquet'", "exists already")]:

@@ -13,8 +13,11 @@ pub type Point = [f32; 2];
 /// Up to this many indices are drawn on a ring, and stay in their order.
 const FEW: usize = 12;
 
+/// Up to this many indices all have their label on the heat map. Of more, those without an edge are left out.
+pub const LABELLED: usize = 64;
+
 pub struct Arrangement {
-    /// The indices as the heat map lists them.
+    /// The indices as the heat map lists them: by community and best connected first, or else all in turn.
     pub order: Vec<usize>,
     /// The community of each index, unless the indices are few or form a sequence, as times do.
     pub communities: Option<Vec<usize>>,
@@ -23,8 +26,10 @@ pub struct Arrangement {
 }
 
 impl Arrangement {
-    pub fn of<'a>(size: usize, edges: impl Iterator<Item = &'a Edge>) -> Self {
-        let weights = edges.map(|edge| ((edge.i, edge.j), edge.partial_correlation.abs()));
+    /// From the edges that are drawn, and whether each index has any edge at all.
+    pub fn of(edges: &[Edge], linked: &[bool]) -> Self {
+        let size = linked.len();
+        let weights = edges.iter().map(|edge| ((edge.i, edge.j), edge.partial_correlation.abs()));
         let ties = weights.into_grouping_map().sum().into_iter().sorted_by_key(|&(ends, _)| ends);
         let ties = ties.map(|((i, j), weight)| (i, j, weight)).collect_vec();
         let reaching = |reach: usize| {
@@ -35,9 +40,23 @@ impl Arrangement {
             return Self { order: (0..size).collect(), communities: None, places };
         }
         let communities = communities::find(size, &ties);
-        let order = (0..size).sorted_by_key(|&index| communities[index]).collect_vec();
+        let strengths = strengths(size, edges);
+        let order = (0..size).filter(|&index| linked[index] || size <= LABELLED);
+        let order = order
+            .sorted_by(|&a, &b| strengths[b].total_cmp(&strengths[a]))
+            .sorted_by_key(|&index| communities[index])
+            .collect_vec();
         Self { places: by_forces(&order, &communities, &ties), order, communities: Some(communities) }
     }
+}
+
+/// The sum of the sizes of each index's edges.
+pub fn strengths(size: usize, edges: &[Edge]) -> Vec<f64> {
+    let mut strengths = vec![0.0; size];
+    for edge in edges {
+        [edge.i, edge.j].iter().for_each(|&end| strengths[end] += edge.partial_correlation.abs());
+    }
+    strengths
 }
 
 /// Clockwise from the top.
@@ -48,7 +67,7 @@ pub fn on_ring(turn: f32) -> Point {
 /// Nodes repel each other, and edges pull by their weight (Fruchterman and Reingold, 1991).
 fn by_forces(order: &[usize], communities: &[usize], ties: &[Tie]) -> Vec<Option<Point>> {
     const STEPS: usize = 300;
-    let (mut slots, mut count) = (vec![None; order.len()], 0);
+    let (mut slots, mut count) = (vec![None; communities.len()], 0);
     ties.iter().for_each(|&(i, j, _)| (slots[i], slots[j]) = (Some(0), Some(0)));
     for &index in order {
         slots[index].iter_mut().for_each(|slot| (*slot, count) = (count, count + 1));
@@ -65,11 +84,14 @@ fn by_forces(order: &[usize], communities: &[usize], ties: &[Tie]) -> Vec<Option
         on_ring(slot as f32 / count as f32).map(|x| x * radius * (1.0 + (slot % 7) as f32 / 14.0))
     };
     let mut points = (0..count).map(start).collect_vec();
+    // A few nodes all get labels, and so need room even in a tight cluster.
+    let elbows = if count <= 100 { 3.0 } else { 0.1 };
     for step in 0..STEPS {
         // The pull to the centre keeps loose pieces in the picture.
         let repelled = |&[x, y]: &Point| {
             points.iter().fold([-0.6 * x, -0.6 * y], |[fx, fy], [u, v]| {
                 let push = ((x - u) * (x - u) + (y - v) * (y - v) + 1e-3).recip();
+                let push = push * (1.0 + elbows * push);
                 [fx + (x - u) * push, fy + (y - v) * push]
             })
         };

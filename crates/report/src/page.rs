@@ -49,6 +49,8 @@ struct ModeSection {
     /// The heat map and the graph, unless there is no edge.
     figures: Option<(String, String)>,
     grouped: bool,
+    /// The indices that the heat map leaves out.
+    unlinked: usize,
     drawn: String,
     strongest: Vec<Row>,
 }
@@ -79,13 +81,13 @@ impl Report {
 
 /// How many edges a graph can show and stay legible.
 fn drawn_edges(size: usize) -> usize {
-    (5 * size / 2).min(2500)
+    (5 * size / 2).clamp(66, 2500)
 }
 
 fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
     let section = |Group { key, fit }: &Group| {
         let (key, facts, notes) = (key.clone(), summary::account(fit), fit.notes.clone());
-        Ok(Section { key, facts, notes, modes: Vec::new(), path: figures::path(&fit.path)? })
+        Ok(Section { key, facts, notes, modes: Vec::new(), path: figures::path(fit)? })
     };
     let mut sections = groups.iter().map(section).collect::<Drawn<Vec<_>>>()?;
     let models =
@@ -95,7 +97,17 @@ fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
             let drawn =
                 alike.iter().flat_map(|(_, model)| model.edges(Some(mode), drawn_edges(size))).collect_vec();
             let strongest = drawn.iter().map(|edge| edge.partial_correlation.abs()).fold(0.0, f64::max);
-            let arrangement = &Arrangement::of(size, drawn.iter());
+            let linked = |index: usize| {
+                alike.iter().any(|(_, model)| {
+                    model.factors()[mode]
+                        .col_as_slice(index)
+                        .iter()
+                        .filter(|&&entry| entry != 0.0)
+                        .nth(1)
+                        .is_some()
+                })
+            };
+            let arrangement = &Arrangement::of(&drawn, &(0..size).map(linked).collect_vec());
             for &(at, model) in &alike {
                 let edges = &model.edges(Some(mode), usize::MAX);
                 let view = Mode { axes: model.axes(), mode, edges, arrangement, strongest };
@@ -124,6 +136,7 @@ fn mode_section(fit: &Fit, model: &Model, view: &Mode<'_>) -> Drawn<ModeSection>
             Some((figures::heat_map(view)?, figures::graph(view, drawn)?))
         },
         grouped: view.arrangement.communities.is_some(),
+        unlinked: axes.shape().sizes()[mode] - view.arrangement.order.len(),
         drawn: match drawn.len() == edges.len() {
             true => format!("The graph: {}", plural(edges.len(), "edge")),
             false => format!("The {} strongest of {} edges", drawn.len(), edges.len()),

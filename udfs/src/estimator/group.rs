@@ -121,7 +121,9 @@ impl Group {
                 let other = call.models.unpack(&packed)?;
                 if (known.factors(), known.mean()) != (other.factors(), other.mean()) {
                     let method = call.spec.method;
-                    return exec_err!("{method} was given two models in one group; add the model's key to GROUP BY");
+                    return exec_err!(
+                        "{method} was given two models in one group; add the model's key to GROUP BY"
+                    );
                 }
             }
         }
@@ -132,6 +134,7 @@ impl Group {
     pub fn summary(&mut self, call: &Call, axes: &Axes) -> core::Result<Option<&mut Summary>> {
         if self.summary.is_none() {
             call.admit(axes.shape())?;
+            self.model.iter().try_for_each(|(_, model)| axes.expect_cells_of(model.axes()))?;
             let (axes, mean) = (axes.clone(), call.options.mean.clone());
             self.summary = match (call.spec.model, &self.model) {
                 _ if call.spec.needs_samples() => {

@@ -171,6 +171,7 @@ impl Call<'_> {
                         run.samples.take(&places)
                     };
                     let rows = places.iter().map(|&at| run.rows[at]).collect_vec();
+                    run.axes.expect_cells_of(model.axes())?;
                     each(model, &samples, &rows).map_err(|error| Error::from(error).at(rows[0]))?;
                 }
             }

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, make_comparator};
 use datafusion::arrow::compute::{SortOptions, cast, take};
 use datafusion::arrow::datatypes::{DataType, Float64Type};
-use datafusion::common::utils::SingleRowListArrayBuilder;
+use datafusion::common::utils::{SingleRowListArrayBuilder, normalize_float_zero};
 use datafusion::common::{ScalarValue, internal_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{ColumnarValue, Expr, lit};
@@ -50,7 +50,7 @@ fn look_up(call: &Call<'_>) -> Result<ArrayRef> {
     let ColumnarValue::Scalar(ScalarValue::List(levels)) = &call.args.args[1] else {
         return internal_err!("the levels of an index are no list");
     };
-    let (values, levels) = (call.array(0)?, levels.value(0));
+    let (values, levels) = (normalize_float_zero(&call.array(0)?), normalize_float_zero(&levels.value(0)));
     let places = |values: &ArrayRef| -> Result<Int64Array> {
         let compare = make_comparator(values, &levels, SortOptions::default())?;
         let search = |row: usize| {

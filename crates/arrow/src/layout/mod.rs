@@ -141,6 +141,18 @@ impl Layout {
             "dtype is only for raw bytes; leave it out"
         );
         let tag = Tag::of(field)?;
+        if let DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) =
+            field.data_type()
+        {
+            let inner = Tag::of(item)?;
+            let flattened =
+                inner.stored_shape.is_some_and(|shape| shape.order() > 1) && hints.shape.is_none();
+            ensure!(
+                !flattened && inner.permutation.is_none(),
+                Input,
+                "each row is a list of tensors; make each a sample with unnest in SQL, or store a row as one tensor"
+            );
+        }
         let fixed: Option<Vec<_>> = list_sizes(field.data_type()).0.into_iter().collect();
         let stored_shape = match (&tag.stored_shape, fixed) {
             (Some(shape), _) => Some(shape.clone()),

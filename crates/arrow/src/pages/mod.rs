@@ -121,7 +121,7 @@ impl<R: ChunkReader + Clone + 'static> RowGroupReader<R> {
     }
 
     /// The rows that have not.
-    pub fn rows_left(&self) -> usize {
+    fn rows_left(&self) -> usize {
         self.selection.rows() - self.rows_read
     }
 

@@ -153,7 +153,7 @@ impl<'a, T> Members<'a, T> {
     }
 
     /// Adds a member that is a list of structs.
-    pub fn add_list<U>(
+    pub(super) fn add_list<U>(
         self,
         name: &str,
         items: impl Fn(&T) -> &[U],

@@ -68,7 +68,8 @@ async fn run(
 ) -> Result<Outcome> {
     options.extend([("mean".into(), json!(flags.mean)), ("missing".into(), json!(flags.source.missing))]);
     Options::parse(method, &options).map_err(|error| config_datafusion_err!("{error}"))?;
-    options.insert("labels".into(), json!(flags.labels.as_deref().map(arguments::read_labels).transpose()?));
+    options
+        .insert("labels".into(), json!(flags.labels.as_deref().map(crate::values::read_labels).transpose()?));
     let output = super::prepare(ctx, flags.output.as_ref(), running).await?;
 
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?;

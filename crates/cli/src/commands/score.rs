@@ -4,7 +4,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::Expr;
 use datafusion::prelude::{SessionContext, ident, lit};
 use itertools::Itertools;
-use kronfusion::{ParquetTable, Selected, expr_fn};
+use kronfusion::{ParquetTable, ROW_NUMBER, Selected, expr_fn};
 use kronfusion_report::summary::plural;
 use serde_json::json;
 
@@ -13,22 +13,21 @@ use crate::Outcome;
 use crate::arguments::{Running, Score};
 use crate::print::Printer;
 
-const ROW: &str = "kronfusion row";
 const SCORES: [&str; 2] = ["log_likelihood", "mahalanobis"];
 
 pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Result<Outcome> {
     let output = super::prepare(ctx, flags.output.as_ref(), running).await?;
     let models = Models::read(ctx, &flags.model).await?;
-    let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?.with_row_numbers(ROW);
+    let table = ParquetTable::open(&ctx.runtime_env(), &flags.source.inputs).await?.with_row_numbers();
     let Selected { frame, samples, keys, sources } =
         flags.source.input(&models.keys)?.select(ctx, &table.into()).await?;
 
     let names = frame.schema().fields().iter().map(|field| field.name().clone());
     let kept = names.filter(|name| !sources.contains(name) && !SCORES.contains(&name.as_str())).collect_vec();
     let columns = |names: &[String]| names.iter().map(ident).collect_vec();
-    let others = kept.iter().filter(|name| *name != ROW).cloned().collect_vec();
+    let others = kept.iter().filter(|name| *name != ROW_NUMBER).cloned().collect_vec();
     // The samples of a long table have no rows of their own, and go by their names.
-    let order = if others.len() < kept.len() { vec![ident(ROW)] } else { columns(&others) };
+    let order = if others.len() < kept.len() { vec![ident(ROW_NUMBER)] } else { columns(&others) };
 
     let (frame, model, peak) = models.attach(ctx, frame, &keys)?;
     let distance = expr_fn::mahalanobis(samples, model, json!({ "missing": flags.source.missing }));

@@ -16,7 +16,8 @@ use kronfusion_arrow::{Run, Tensors, tensor};
 use kronfusion_core::{Samples, Width, parse_labels};
 use kronfusion_report::summary::{self, plural};
 
-use crate::arguments::{Running, Simulate, read_labels};
+use crate::arguments::{Running, Simulate};
+use crate::values::read_labels;
 use crate::{Outcome, print};
 
 /// The values in a batch, unless one sample has more.

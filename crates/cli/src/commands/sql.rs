@@ -10,8 +10,9 @@ use itertools::Itertools;
 use kronfusion::ParquetTable;
 
 use crate::Outcome;
-use crate::arguments::{Running, Sql, read_text};
+use crate::arguments::{Running, Sql};
 use crate::print::Printer;
+use crate::values::read_text;
 
 pub async fn run(ctx: &SessionContext, flags: &Sql, running: &Running) -> Result<Outcome> {
     let text = flags.file.as_deref().map(read_text).transpose()?.or(flags.query.clone()).unwrap_or_default();

@@ -8,7 +8,8 @@ use indicatif::DecimalBytes;
 use kronfusion_cluster::{Cluster, Token, Usage, Worker};
 use kronfusion_report::summary::plural;
 
-use crate::arguments::{self, Running, Workers, read_text};
+use crate::arguments::{self, Running, Workers};
+use crate::values::read_text;
 use crate::{Outcome, print};
 
 pub async fn run(ctx: &SessionContext, flags: &arguments::Worker, running: &Running) -> Result<Outcome> {

@@ -160,7 +160,7 @@ impl Link {
                     std::error::Error::source(status).map_or_else(|| status.message().into(), root_cause),
                 );
             }
-            None if [UNREACHABLE, STOPPING].iter().any(|cause| root.message().contains(cause)) => {
+            None if root.message() == STOPPING || root.message().contains(&format!(": {UNREACHABLE} (")) => {
                 self.mark_down(root.message().into())
             }
             None => return Err(exec_datafusion_err!("{} (on worker {name})", root.message())),

@@ -8,12 +8,12 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinType, internal_datafusion_err};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::OrderingRequirements;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -26,7 +26,9 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::unnest::UnnestExec;
-use datafusion::physical_plan::{ChildrenPropertiesMode, ExecutionPlan, ReplaceChildrenOptions, collect};
+use datafusion::physical_plan::{
+    ChildrenPropertiesMode, ExecutionPlan, ExecutionPlanProperties, ReplaceChildrenOptions, collect,
+};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use kronfusion::execution::{Behaviour, Rows, TensorScanExec, Traces, Wrapper};
@@ -51,20 +53,39 @@ impl PhysicalOptimizerRule for OnWorkers {
     }
 
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
-        let place = |node: Plan| {
-            let placed = match node.children()[..] {
-                _ if node.is::<Wrapper<Workers>>() => Arc::clone(&node),
-                _ if is_stage(&node) => Wrapper::around(Arc::clone(&node), Workers::default()),
-                [input] if is_stage(input) => {
-                    let Some(first_rows) = limited(&node, input) else { return Ok(Transformed::no(node)) };
-                    with_children(&node, vec![Wrapper::around(first_rows, Workers::default())])?
-                }
-                _ => return Ok(Transformed::no(node)),
-            };
-            Ok(Transformed::new(placed, true, TreeNodeRecursion::Jump))
-        };
-        plan.transform_down(place).data()
+        place(&plan)
     }
+}
+
+fn place(node: &Plan) -> Result<Plan> {
+    let on_workers = |stage: Plan| Wrapper::around(stage, Workers::default());
+    let inputs: Vec<_> = match node.children()[..] {
+        _ if node.is::<Wrapper<Workers>>() => return Ok(Arc::clone(node)),
+        _ if is_stage(node) => return Ok(on_workers(Arc::clone(node))),
+        [input] if is_stage(input) => vec![on_workers(limited(node, input).unwrap_or(Arc::clone(input)))],
+        ref inputs => inputs.iter().copied().map(place).collect::<Result<_>>()?,
+    };
+    if inputs.iter().zip(node.children()).all(|(new, old)| Arc::ptr_eq(new, old)) {
+        return Ok(Arc::clone(node));
+    }
+    // Each partition of a union is in the order of its constants, which is lost when workers' results are joined.
+    let ordered = |(input, required): (Plan, Option<OrderingRequirements>)| match required
+        .map(|any| any.into_single())
+    {
+        Some(order) if !input.equivalence_properties().ordering_satisfy_requirement(order.clone())? => {
+            Ok(Arc::new(SortExec::new(order.into(), input).with_preserve_partitioning(true)) as Plan)
+        }
+        _ => Ok(input),
+    };
+    with_children(
+        node,
+        inputs.into_iter().zip(node.required_input_ordering()).map(ordered).collect::<Result<_>>()?,
+    )
+}
+
+/// Whether a node has a limit that datafusion-proto, which keeps 32 bits of it, would change.
+fn has_huge_limit(node: &Plan) -> bool {
+    node.fetch().is_some_and(|rows| u32::try_from(rows).is_err())
 }
 
 fn with_children(node: &Plan, children: Vec<Plan>) -> Result<Plan> {
@@ -84,7 +105,9 @@ fn is_stage(node: &Plan) -> bool {
         || node.is::<Wrapper<Rows>>()
         || node.is::<Wrapper<Traces>>()
         || node.downcast_ref::<AggregateExec>().is_some_and(|node| *node.mode() == AggregateMode::Partial);
-    (by_row || broadcasts(node)) && node.children().into_iter().skip(usize::from(!by_row)).all(is_stage)
+    !has_huge_limit(node)
+        && (by_row || broadcasts(node))
+        && node.children().into_iter().skip(usize::from(!by_row)).all(is_stage)
 }
 
 /// Whether a node is a join that holds its whole left side, and need not know which of those rows found a match.
@@ -102,7 +125,7 @@ fn broadcasts(node: &Plan) -> bool {
 
 /// The rows of `input` that a node with a `LIMIT` could keep.
 fn limited(node: &Plan, input: &Plan) -> Option<Plan> {
-    let (rows, input) = (node.fetch()?, Arc::clone(input));
+    let (rows, input) = (node.fetch().filter(|_| !has_huge_limit(node))?, Arc::clone(input));
     match node.downcast_ref::<SortExec>() {
         Some(sort) => Some(Arc::new(
             SortExec::new(sort.expr().clone(), input).with_preserve_partitioning(true).with_fetch(Some(rows)),
@@ -117,7 +140,7 @@ fn with_broadcasts(node: Plan, context: &Arc<TaskContext>) -> BoxFuture<'_, Resu
         let mut children: Vec<Plan> = Vec::new();
         for (at, child) in node.children().into_iter().cloned().enumerate() {
             children.push(if at == 0 && broadcasts(&node) {
-                let side = OnWorkers.optimize(child, context.session_config().options())?;
+                let side = place(&child)?;
                 let (schema, rows) = (side.schema(), collect(side, Arc::clone(context)).await?);
                 MemorySourceConfig::try_new_exec(&[rows], schema, None)?
             } else {

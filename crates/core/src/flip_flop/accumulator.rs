@@ -131,7 +131,8 @@ impl SampleAccumulator {
             SUBSAMPLE.min(self.most_kept)
         };
         while !self.reservoir.fits(cap) {
-            self.reservoir.thin_to(self.reservoir.halvings() + 1);
+            let halvings = (self.reservoir.bytes() / cap).max(2).ilog2();
+            self.reservoir.thin_to(self.reservoir.halvings() + halvings);
         }
         Ok(())
     }

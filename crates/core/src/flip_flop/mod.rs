@@ -20,13 +20,14 @@ pub use accumulator::{SampleAccumulator, SampleState};
 use iteration::{Iteration, Schedule};
 use itertools::Itertools;
 pub use moments::Moments;
+use rayon::prelude::*;
 use reservoir::Reservoir;
 use setting::Setting;
 use source::Held;
 
 use crate::{
     Centring, Error, Fit, GramAccumulator, Job, Matrix, Method, Model, Options, Result, Samples, Shape,
-    Whitener, ensure,
+    Whitener, ensure, kernel,
 };
 
 const CHANGED: &str = "the samples do not fit in memory, and a second scan of the input gave other rows than the first; \
@@ -52,7 +53,12 @@ pub fn tlasso(samples: &Samples, options: &Options) -> Result<Fit> {
 }
 
 fn fit_in_memory(method: Method, samples: &Samples, options: &Options) -> Result<Fit> {
-    ensure!(samples.first_non_finite().is_none(), Input, "the samples have a NaN or an infinity");
+    let blocks = samples.chunks(kernel::block_samples(samples.shape()) * 16).collect_vec();
+    ensure!(
+        blocks.par_iter().all(|block| block.first_non_finite().is_none()),
+        Input,
+        "the samples have a NaN or an infinity"
+    );
     let job = Job::default();
     let mut accumulator = SampleAccumulator::new(samples.shape().clone().into(), &job);
     accumulator.push(samples)?;

@@ -24,7 +24,7 @@ use kronfusion_udfs::execution::to_datafusion;
 use kronfusion_udfs::expr_fn;
 use serde_json::json;
 
-use crate::ParquetTable;
+use crate::{ParquetTable, ROW_NUMBER};
 
 /// A table of any kind, and what messages call it.
 #[derive(Debug, Clone)]
@@ -153,7 +153,11 @@ impl Input {
                     schema.fields().iter().map(|field| field.name()).filter(|name| !key_names.contains(name));
                 let names = names
                     .filter(|name| {
-                        patterns.iter().any(|pattern| pattern.matches(name) || pattern.as_str() == *name)
+                        // pandas stores the index of a filtered frame under such a name.
+                        let own = *name != ROW_NUMBER && !name.starts_with("__index_level_");
+                        patterns
+                            .iter()
+                            .any(|pattern| own && pattern.matches(name) || pattern.as_str() == *name)
                     })
                     .cloned()
                     .collect_vec();

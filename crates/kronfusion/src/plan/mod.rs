@@ -3,6 +3,7 @@
 //! A session has one query planner, which may be the user's, so this works on the finished plan instead.
 
 mod job;
+mod joins;
 mod locate;
 mod rescan;
 mod stock;
@@ -23,6 +24,7 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::Itertools;
+pub(crate) use joins::HoldModels;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
 pub use locate::Rows;
 pub use rescan::Traces;
@@ -61,6 +63,9 @@ impl PhysicalOptimizerRule for TensorPlans {
         let rewrite = |node: Arc<dyn ExecutionPlan>| {
             if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
                 return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
+            }
+            if let Some(join) = joins::fitting_once(&node, &slot)? {
+                return Ok(Transformed::yes(join));
             }
             let Some(aggregate) = node
                 .downcast_ref::<AggregateExec>()

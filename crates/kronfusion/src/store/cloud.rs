@@ -2,7 +2,6 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use datafusion::common::plan_err;
 use datafusion::error::Result;
@@ -41,7 +40,15 @@ impl ObjectStoreRegistry for CloudStores {
     }
 }
 
+#[cfg(not(feature = "clouds"))]
+fn connect(url: &Url, _anonymous: bool) -> Result<Arc<dyn ObjectStore>> {
+    plan_err!("there is no store for {url}; register one, or turn on the feature `clouds` of kronfusion")
+}
+
+#[cfg(feature = "clouds")]
 fn connect(url: &Url, anonymous: bool) -> Result<Arc<dyn ObjectStore>> {
+    use std::time::Duration;
+
     use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
     use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
     use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};

@@ -1,12 +1,12 @@
 //! Retrying what object_store does not, and saying in one line why a request failed.
 
 use std::error::Error as _;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use datafusion::common::{DataFusionError, exec_datafusion_err};
 use itertools::Itertools;
 use object_store::Error;
-use object_store::client::{HttpError, HttpErrorKind};
+use tokio::time::error::Elapsed;
 
 /// How long a server may send nothing.
 const SILENCE: Duration = Duration::from_secs(60);
@@ -18,26 +18,34 @@ pub const UNREACHABLE: &str = "the server could not be reached";
 pub(super) async fn in_time<T>(
     step: impl Future<Output = object_store::Result<T>>,
 ) -> object_store::Result<T> {
-    let silent = |elapsed| Error::Generic {
-        store: "remote",
-        source: Box::new(HttpError::new(HttpErrorKind::Timeout, elapsed)),
-    };
-    tokio::time::timeout(SILENCE, step).await.unwrap_or_else(|elapsed| Err(silent(elapsed)))
+    sent_in_time(0, step).await
 }
 
-/// Repeats a read whose connection broke or went silent. object_store itself retries statuses and failures to connect.
+/// The same for an upload, whose progress the client does not tell. The slowest link takes a megabyte a minute.
+pub(super) async fn sent_in_time<T>(
+    bytes: usize,
+    step: impl Future<Output = object_store::Result<T>>,
+) -> object_store::Result<T> {
+    let silent = |elapsed| Error::Generic { store: "remote", source: Box::new(elapsed) };
+    tokio::time::timeout(SILENCE * (1 + (bytes >> 20) as u32), step)
+        .await
+        .unwrap_or_else(|elapsed| Err(silent(elapsed)))
+}
+
+/// Repeats a read whose connection broke or went silent.
+///
+/// object_store retries statuses and most faults before a reply begins, but not a reset or a cut listing.
 pub(super) async fn retrying<T, F: Future<Output = object_store::Result<T>>>(
     read: impl Fn() -> F,
 ) -> object_store::Result<T> {
     let mut attempt = 1;
     loop {
+        let began = Instant::now();
         match read().await {
-            Err(error)
-                if attempt < ATTEMPTS
-                    && connection_fault(&error).is_some_and(|kind| kind != HttpErrorKind::Connect) =>
-            {
+            Err(error) if attempt < ATTEMPTS && connection_fault(&error) == Some(Connection::Broken) => {
                 tokio::time::sleep(Duration::from_millis(20 << attempt)).await;
-                attempt += 1;
+                // A slow failure was a silence, or has been retried already.
+                attempt += if began.elapsed() > Duration::from_secs(1) { ATTEMPTS / 2 } else { 1 };
             }
             outcome => return outcome,
         }
@@ -48,8 +56,22 @@ fn causes(error: &Error) -> impl Iterator<Item = &(dyn std::error::Error + 'stat
     std::iter::successors(error.source(), |cause| (*cause).source())
 }
 
-fn connection_fault(error: &Error) -> Option<HttpErrorKind> {
-    causes(error).find_map(|cause| cause.downcast_ref::<HttpError>()).map(HttpError::kind)
+#[derive(PartialEq)]
+enum Connection {
+    #[cfg(feature = "clouds")]
+    NeverMade,
+    Broken,
+}
+
+fn connection_fault(error: &Error) -> Option<Connection> {
+    causes(error).find_map(|cause| {
+        #[cfg(feature = "clouds")]
+        if let Some(error) = cause.downcast_ref::<object_store::client::HttpError>() {
+            let never = error.kind() == object_store::client::HttpErrorKind::Connect;
+            return Some(if never { Connection::NeverMade } else { Connection::Broken });
+        }
+        cause.is::<Elapsed>().then_some(Connection::Broken)
+    })
 }
 
 /// The cause of a failure at `place`. Replies and URLs may hold keys and tokens, so they are never quoted whole.
@@ -63,6 +85,9 @@ pub(super) fn explain(place: &str, error: &Error) -> DataFusionError {
         Error::NotFound { .. } => "it does not exist".into(),
         Error::AlreadyExists { .. } => super::output::EXISTS.into(),
         Error::Precondition { .. } => "it was replaced while the job was running; run the job again".into(),
+        _ if text.contains("incorrectly configured region") => {
+            "the bucket is in another region; set AWS_REGION to it".into()
+        }
         _ if refused || matches!(error, Error::PermissionDenied { .. } | Error::Unauthenticated { .. }) => {
             let code = if code.is_empty() { String::new() } else { format!(" ({code})") };
             format!(

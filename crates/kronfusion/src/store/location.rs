@@ -5,14 +5,11 @@ use std::sync::Arc;
 use datafusion::common::{exec_err, plan_datafusion_err};
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnv;
-use futures::TryStreamExt;
-use glob::{MatchOptions, Pattern};
-use itertools::Itertools;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use url::Url;
 
 use super::faults::{explain, in_time, retrying};
-use super::{Address, Object};
+use super::{Address, Object, listing};
 
 /// A place in a store, as a user wrote it.
 #[derive(Debug, Clone)]
@@ -78,45 +75,13 @@ impl Location {
         if !found.is_empty() {
             return Ok(found);
         }
-        let wildcard = self
-            .name
-            .find(['*', '?', '['])
-            .filter(|_| !self.address.local.as_ref().is_some_and(|local| local.exists()));
-        let split =
-            wildcard.map_or(self.name.len(), |at| self.name[..at].rfind('/').map_or(0, |slash| slash + 1));
-        let (folder, glob) = self.name.split_at(split);
-        let glob = Pattern::new(glob.trim_end_matches('/'))
-            .map_err(|error| plan_datafusion_err!("{}: {error}", self.name))?;
-        let root = Self::parse(runtime, if folder.is_empty() { "." } else { folder })?;
-        let list = || async {
-            let (mut pages, mut found) = (root.store.list(Some(&root.address.path)), Vec::new());
-            while let Some(meta) = root.timed(pages.try_next()).await? {
-                found.push(meta);
-            }
-            Ok(found)
-        };
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::default() };
-        let matches = |below: &str| {
-            let mut prefixes = below.match_indices('/').map(|(at, _)| &below[..at]).chain([below]);
-            wildcard.is_none() || prefixes.any(|prefix| glob.matches_with(prefix, options))
-        };
-        let found =
-            retrying(list).await.map_err(|error| explain(&self.name, &error))?.into_iter().filter_map(
-                |meta| {
-                    let below = meta
-                        .location
-                        .prefix_match(&root.address.path)?
-                        .map(|part| part.as_ref().to_owned())
-                        .join("/");
-                    let name = if folder.is_empty() {
-                        below.clone()
-                    } else {
-                        format!("{}/{below}", folder.trim_end_matches('/'))
-                    };
-                    matches(&below).then(|| (object(name, meta), below))
-                },
-            );
-        let found = found.sorted_by(|a, b| a.1.cmp(&b.1)).collect_vec();
-        if found.is_empty() && !file_first { file().await } else { Ok(found) }
+        let listed = listing::matching(self, runtime).await;
+        let none = listed.as_ref().map_or(true, Vec::is_empty);
+        // A file may be readable where listing is denied.
+        match if none && !file_first { file().await } else { Ok(Vec::new()) } {
+            Ok(found) if !found.is_empty() => Ok(found),
+            Err(error) if listed.is_ok() => Err(error),
+            _ => listed,
+        }
     }
 }

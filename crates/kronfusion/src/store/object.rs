@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use datafusion::common::{exec_datafusion_err, exec_err};
@@ -24,6 +25,7 @@ pub(crate) struct Pinned {
     path: String,
     size: u64,
     e_tag: Option<String>,
+    modified: SystemTime,
 }
 
 /// Given the name and the address of a file, the address to read, or why it may not be read.
@@ -51,14 +53,15 @@ impl Object {
             path: self.meta.location.to_string(),
             size: self.meta.size,
             e_tag: self.meta.e_tag.clone(),
+            modified: self.meta.last_modified.into(),
         }
     }
 
     pub fn from_pinned(runtime: &RuntimeEnv, pinned: Pinned, admit: Admit<'_>) -> Result<Self> {
-        let Pinned { name, root, path, size, e_tag } = pinned;
+        let Pinned { name, root, path, size, e_tag, modified } = pinned;
         let address = admit(&name, Address::new(root, Path::parse(path)?))?;
         let location = address.path.clone();
-        let meta = ObjectMeta { location, size, e_tag, last_modified: Default::default(), version: None };
+        let meta = ObjectMeta { location, size, e_tag, last_modified: modified.into(), version: None };
         Ok(Self { place: Location::at(runtime, name, address)?, meta })
     }
 
@@ -80,9 +83,14 @@ impl Object {
         let options = GetOptions { if_match, range: range.map(Into::into), ..GetOptions::default() };
         let reply = self.place.timed(self.place.store.get_opts(&self.meta.location, options)).await?;
         let tag = |meta: &ObjectMeta| meta.e_tag.as_ref().map(|tag| tag.trim_matches('"').to_owned());
-        if reply.meta.size != self.meta.size
-            || tag(&reply.meta).zip(tag(&self.meta)).is_some_and(|(now, before)| now != before)
-        {
+        let changed = match tag(&reply.meta).zip(tag(&self.meta)) {
+            Some((now, before)) => now != before,
+            None => {
+                self.meta.e_tag.is_none()
+                    && reply.meta.last_modified.timestamp() != self.meta.last_modified.timestamp()
+            }
+        };
+        if changed || reply.meta.size != self.meta.size {
             return Err(object_store::Error::Precondition {
                 path: self.name().into(),
                 source: "another version".into(),

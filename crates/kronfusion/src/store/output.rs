@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::{exec_datafusion_err, exec_err, plan_err};
@@ -13,19 +12,23 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::logical_expr::dml::CopyTo;
 use datafusion::prelude::SessionContext;
 use futures::TryStreamExt;
+use itertools::Itertools;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tempfile::{TempDir, TempPath};
+use walkdir::{DirEntry, WalkDir};
 
-use super::faults::{explain, in_time};
+use super::faults::{explain, in_time, sent_in_time};
 use super::{Address, Location};
 
 pub(super) const EXISTS: &str = "it exists already; choose another name, or replace it with --overwrite";
 
 /// Larger objects are uploaded in parts of this size.
 const PART: u64 = 32 << 20;
+/// The most parts that S3 takes.
+const MOST_PARTS: u64 = 10_000;
 
 /// A file, a folder or an object that is written elsewhere first, and then put in place in one step.
 #[derive(Debug)]
@@ -73,7 +76,7 @@ impl Output {
             (None, None) if target.ends_with('/') || path.is_root() => {
                 return plan_err!("{target}: give the name of an object to write");
             }
-            (None, None) => output.place.head().await?.is_some(),
+            (None, None) => !overwrite && output.place.head().await?.is_some(),
         };
         if exists && !overwrite {
             return exec_err!("{target}: {EXISTS}");
@@ -193,35 +196,41 @@ impl Output {
         let (Location { name, store, address: Address { path, .. } }, mut file) =
             (&self.place, File::open(staged)?);
         let (size, failed) = (file.metadata()?.len(), |error| explain(name, &error));
-        let mut next_part = || {
-            let mut part = Vec::new();
-            file.by_ref().take(PART).read_to_end(&mut part).map(|_| PutPayload::from(part))
-        };
         if size <= PART || name.starts_with("http") {
             let whole = PutPayload::from(fs::read(staged)?);
-            let mode = if self.overwrite { PutMode::Overwrite } else { PutMode::Create };
-            return match store.put_opts(path, whole.clone(), mode.into()).await {
+            let put = |mode: PutMode| {
+                sent_in_time(whole.content_length(), store.put_opts(path, whole.clone(), mode.into()))
+            };
+            let unsupported = |error: &object_store::Error| {
+                matches!(error, object_store::Error::NotImplemented { .. })
+                    || error.to_string().contains("501 Not Implemented")
+            };
+            return match put(if self.overwrite { PutMode::Overwrite } else { PutMode::Create }).await {
                 // A store without conditional writes is asked first, as for an upload in parts.
-                Err(object_store::Error::NotImplemented { .. }) => {
+                Err(error) if unsupported(&error) => {
                     self.still_free().await?;
-                    store.put(path, whole).await.map(drop).map_err(failed)
+                    put(PutMode::Overwrite).await.map(drop).map_err(failed)
                 }
                 // A retried request finds its own first attempt.
                 Err(object_store::Error::AlreadyExists { .. }) if self.holds(&whole).await => Ok(()),
                 outcome => outcome.map(drop).map_err(failed),
             };
         }
-        let mut upload = Arc::clone(store).put_multipart(path).await.map_err(failed)?;
+        let (mut upload, each) =
+            (in_time(store.put_multipart(path)).await.map_err(failed)?, PART.max(size.div_ceil(MOST_PARTS)));
         let send = async {
-            for _ in 0..size.div_ceil(PART) {
-                upload.put_part(next_part()?).await.map_err(failed)?;
+            for _ in 0..size.div_ceil(each) {
+                let mut part = Vec::new();
+                let bytes = file.by_ref().take(each).read_to_end(&mut part)?;
+                sent_in_time(bytes, upload.put_part(part.into())).await.map_err(failed)?;
             }
             self.still_free().await?;
-            upload.complete().await.map(drop).map_err(failed)
+            // A store may take minutes to join the parts.
+            sent_in_time(PART as usize, upload.complete()).await.map(drop).map_err(failed)
         };
         let outcome = send.await;
         if outcome.is_err() {
-            _ = upload.abort().await;
+            _ = in_time(upload.abort()).await;
         }
         outcome
     }
@@ -242,9 +251,9 @@ impl Output {
 
 /// The file itself, or all files in a folder.
 fn files_below(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.symlink_metadata()?.is_dir() {
-        return Ok(vec![path.into()]);
-    }
-    fs::read_dir(path)?
-        .try_fold(Vec::new(), |files, entry| Ok([files, files_below(&entry?.path())?].concat()))
+    let files = WalkDir::new(path)
+        .follow_root_links(false)
+        .into_iter()
+        .filter_ok(|entry| !entry.file_type().is_dir());
+    Ok(files.map_ok(DirEntry::into_path).try_collect::<_, _, walkdir::Error>()?)
 }

@@ -86,14 +86,9 @@ pub(super) struct Work {
     pub selection: Selection,
     pub origins: Arc<[Origin]>,
     pub batch_rows: usize,
+    pub stored_bytes: u64,
     /// The rows before it in its file, and in the table.
     pub rows_before: (usize, usize),
-}
-
-impl Work {
-    pub fn stored_bytes(&self) -> u64 {
-        self.selection.chunks().map(|(_, chunk)| chunk.compressed_size() as u64).sum()
-    }
 }
 
 /// Where in a file a batch came from.
@@ -113,7 +108,7 @@ impl Place {
     /// The share of the row group's bytes that the batch stands for.
     pub(super) fn stored_bytes(&self) -> u64 {
         let upto = |row: usize| {
-            (u128::from(self.work.stored_bytes()) * row as u128 / self.work.selection.rows() as u128) as u64
+            (u128::from(self.work.stored_bytes) * row as u128 / self.work.selection.rows() as u128) as u64
         };
         upto(self.rows.end) - upto(self.rows.start)
     }

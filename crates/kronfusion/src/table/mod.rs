@@ -2,6 +2,7 @@
 
 mod cursor;
 mod part;
+mod prune;
 mod queue;
 mod remote;
 mod scan;
@@ -30,6 +31,9 @@ pub use share::{OpenShare, Share};
 
 pub use self::cursor::Reading;
 use crate::store::Object;
+
+/// The name of a column that counts rows from 0, and is none of the user's.
+pub const ROW_NUMBER: &str = "kronfusion row";
 
 /// Reads Parquet files, folders, globs or URLs with the fast scan, through the context's object stores.
 pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> Result<DataFrame> {
@@ -69,10 +73,14 @@ impl ParquetTable {
         Ok(Self { name, schema: Arc::new(schema::unite(&parts)?), parts: parts.into(), row_numbers: None })
     }
 
-    /// Adds a column that counts the rows through all files, by which a result can be put in their order.
-    pub fn with_row_numbers(self, column: &str) -> Self {
+    /// Adds the column [`ROW_NUMBER`], which counts the rows through all files, by which a result can be put in their order.
+    pub fn with_row_numbers(self) -> Self {
         let fields =
-            self.schema.fields().iter().cloned().chain([Field::new(column, DataType::UInt64, false).into()]);
+            self.schema
+                .fields()
+                .iter()
+                .cloned()
+                .chain([Field::new(ROW_NUMBER, DataType::UInt64, false).into()]);
         Self {
             row_numbers: Some(self.schema.fields().len()),
             schema: Arc::new(Schema::new(fields.collect_vec())),

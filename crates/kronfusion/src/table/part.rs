@@ -11,7 +11,7 @@ use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::file::metadata::{FooterTail, ParquetMetaDataReader};
 use percent_encoding::percent_decode_str;
 
-use crate::store::{Location, Object};
+use crate::store::{Location, Object, is_named_as_part};
 
 /// The largest footer that is read.
 const MOST_FOOTER_BYTES: u64 = 256 << 20;
@@ -46,24 +46,11 @@ pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<
     for input in inputs {
         let location = Location::parse(runtime, input)?;
         let objects = location.objects(runtime).await?;
-        let logged = |below: &str| {
-            below
-                .split('/')
-                .any(|name| ["_delta_log", ".hoodie"].contains(&name) || name.ends_with(".metadata.json"))
-        };
-        if objects.iter().any(|(_, below)| logged(below)) {
-            return exec_err!(
-                "{input} is a Delta, Hudi or Iceberg table, whose folder also holds rows that were deleted; \
-                 export it to plain Parquet, or name its current files"
-            );
-        }
         let (exists, before) =
             (!objects.is_empty() || location.address.local.is_some_and(|local| local.exists()), parts.len());
         // The shell expands data/site=* to several inputs, whose own names then hold the partition.
         let several = inputs.len() > 1;
-        parts.extend(
-            read_all(objects.into_iter().filter(|(_, below)| !is_marker(below)).collect(), several).await?,
-        );
+        parts.extend(read_all(objects, several).await?);
         if parts.len() == before {
             return exec_err!(
                 "{input}: {}",
@@ -80,29 +67,12 @@ pub(super) async fn read_all(objects: Vec<(Object, String)>, whole_names: bool) 
     Ok(stream::iter(reads).buffered(32).try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
 }
 
-/// Whether a path is one that writers use for their own bookkeeping, such as `_SUCCESS` or `.part-0.crc`.
-fn is_marker(below: &str) -> bool {
-    below.ends_with("$folder$")
-        || below.split('/').any(|name| name.starts_with('.') || name.starts_with('_') && !name.contains('='))
-}
-
 /// `None` for a file in a folder that neither by its name nor by its first bytes is Parquet, such as a README.
 async fn read(object: Object, below: String, whole_name: bool) -> Result<Option<Part>> {
     let metadata = match footer(&object).await? {
         Ok(metadata) => metadata,
         Err(fault) => {
-            let name = below.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
-            let extension = name.rsplit_once('.').map(|(_, extension)| extension);
-            let named = match extension {
-                Some(extension) => ["parquet", "parq", "pq"].contains(&extension),
-                // Hive numbers its parts and gives them no extension. A store's empty object for a folder has no such name.
-                None => {
-                    below.is_empty()
-                        || name.starts_with("part")
-                        || name.starts_with(|c: char| c.is_ascii_digit()) && name.contains('_')
-                }
-            };
-            if !named && (object.size() < 4 || object.read(0..4).await? != b"PAR1"[..]) {
+            if !is_named_as_part(&below) && (object.size() < 4 || object.read(0..4).await? != b"PAR1"[..]) {
                 return Ok(None);
             }
             return exec_err!("{}: {fault}; restore it, or leave it out", object.name());
@@ -112,7 +82,7 @@ async fn read(object: Object, below: String, whole_name: bool) -> Result<Option<
     folders.next_back();
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let value = |text: &str| {
-        Some(decode(text)).filter(|text| !["__HIVE_DEFAULT_PARTITION__", "NULL"].contains(&text.as_str()))
+        Some(decode(text)).filter(|text| !["__HIVE_DEFAULT_PARTITION__", "NULL", ""].contains(&text.as_str()))
     };
     let partitions = folders
         .filter_map(|folder| folder.split_once('='))
@@ -149,6 +119,11 @@ pub(super) async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata
     let metadata =
         match decoded.map_err(|_| exec_datafusion_err!("{}: its footer is damaged", object.name()))? {
             Ok(metadata) => metadata,
+            Err(error) if error.to_string().contains("utf-8") => {
+                return Ok(Err(
+                    "its footer is damaged, or has metadata that is not UTF-8 as Parquet requires".into(),
+                ));
+            }
             Err(error) => return Ok(Err(format!("its footer is damaged ({error})"))),
         };
     let inside = |chunk: &parquet::file::metadata::ColumnChunkMetaData| {

@@ -45,7 +45,7 @@ impl Queue {
     pub fn new(works: &[Arc<Work>], decoding: usize, context: &TaskContext) -> Self {
         let limit = memory_limit(context);
         let remote: u64 =
-            works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes()).sum();
+            works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes).sum();
         let read_ahead = remote.min(READ_AHEAD.min(limit / 4) as u64);
         // Operators that can spill give way to what a scan cannot do without.
         let memory = MemoryConsumer::new("TensorScanExec").register(context.memory_pool());
@@ -53,7 +53,7 @@ impl Queue {
         let progress = context.session_config().get_extension::<Progress>();
         progress
             .iter()
-            .for_each(|progress| progress.begin_scan(works.iter().map(|work| work.stored_bytes()).sum()));
+            .for_each(|progress| progress.begin_scan(works.iter().map(|work| work.stored_bytes).sum()));
         let state = Mutex::new(State { waiting: works.iter().cloned().collect(), ..State::default() });
         Self { state, held: Arc::default(), read_ahead, progress, _memory: memory }
     }

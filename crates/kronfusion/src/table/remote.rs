@@ -119,8 +119,10 @@ impl Remote {
             .skip(1)
             .take(2)
             .for_each(|window| self.release(window));
-        self.unrequested.lock().unwrap_or_else(PoisonError::into_inner).retain(|&other| other != at);
         let mut content = window.content();
+        if matches!(*content, Content::Absent) {
+            self.unrequested.lock().unwrap_or_else(PoisonError::into_inner).retain(|&other| other != at);
+        }
         self.request(at, &mut content);
         if let Content::Coming(task) = &mut *content {
             let fetched = self.runtime.block_on(task).map_err(|error| ParquetError::External(error.into()));

@@ -3,19 +3,12 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
-use datafusion::common::{ScalarValue, Statistics};
-use datafusion::datasource::physical_plan::parquet::{
-    ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter,
-};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::expressions::{Column, lit};
-use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
-use datafusion::physical_expr::utils::collect_columns;
-use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, conjunction_opt, split_conjunction};
-use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::metrics::{
@@ -32,8 +25,9 @@ use kronfusion_arrow::pages::Selection;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_core::Fit;
 
-use super::cursor::{Cursor, Origin, Place, Reading, Work};
+use super::cursor::{Cursor, Place, Reading, Work};
 use super::part::Part;
+use super::prune::prune;
 use super::queue::Queue;
 use crate::plan::Placement;
 
@@ -100,6 +94,7 @@ impl TensorScanExec {
                 works.push(Arc::new(Work {
                     object: part.object.clone(),
                     partitions: Arc::clone(&part.partitions),
+                    stored_bytes: selection.chunks().map(|(_, chunk)| chunk.compressed_size() as u64).sum(),
                     selection,
                     origins: Arc::clone(&origins),
                     batch_rows,
@@ -202,50 +197,6 @@ impl TensorScanExec {
     }
 }
 
-/// The row groups of a part that its partition values and its statistics do not rule out.
-fn prune(part: &Part, reading: &Reading, origins: &[Origin]) -> Result<Vec<usize>> {
-    let (schema, groups) = (part.metadata.schema(), part.metadata.metadata().row_groups());
-    let mut conditions = Vec::new();
-    for condition in reading.filter.iter().flat_map(split_conjunction) {
-        // Statistics are in the file's type, and leave out NaN, which SQL orders above every number.
-        let comparable = |column: &Column| match (
-            &origins[column.index()],
-            reading.schema.field(column.index()).data_type(),
-        ) {
-            (Origin::Constant(_), _) => reading.row_numbers != Some(column.index()),
-            (_, data_type) => {
-                !data_type.is_floating()
-                    && schema.field_with_name(column.name()).is_ok_and(|field| field.data_type() == data_type)
-            }
-        };
-        if !collect_columns(condition).iter().all(comparable) {
-            continue;
-        }
-        let in_file = |expr: Arc<dyn PhysicalExpr>| {
-            Ok(match expr.downcast_ref::<Column>().map(|column| (column.name(), &origins[column.index()])) {
-                Some((_, Origin::Constant(value))) => Transformed::yes(lit(value.clone())),
-                Some((name, _)) => Transformed::yes(Arc::new(Column::new_with_schema(name, schema)?) as _),
-                None => Transformed::no(expr),
-            })
-        };
-        let condition = PhysicalExprSimplifier::new(schema)
-            .simplify(Arc::clone(condition).transform_up(in_file).data()?)?;
-        let constant = condition.downcast_ref::<datafusion::physical_expr::expressions::Literal>();
-        if constant.is_some_and(|constant| *constant.value() != ScalarValue::Boolean(Some(true))) {
-            return Ok(Vec::new());
-        }
-        conditions.push(condition);
-    }
-    let mut kept = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(groups.len()));
-    if let Some(predicate) = conjunction_opt(conditions)
-        .and_then(|all| PruningPredicateBuilder::new().with_file_schema(Arc::clone(schema)).build(all))
-    {
-        let metrics = ParquetFileMetrics::new(0, "", &ExecutionPlanMetricsSet::new());
-        kept.prune_by_statistics(schema, part.metadata.parquet_schema(), groups, &predicate, &metrics);
-    }
-    Ok(kept.row_group_indexes().collect())
-}
-
 impl fmt::Debug for TensorScanExec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fmt_as(DisplayFormatType::Default, f)
@@ -312,7 +263,7 @@ impl ExecutionPlan for TensorScanExec {
         let (rows, bytes) = self
             .works
             .iter()
-            .map(|work| (work.selection.rows(), work.stored_bytes() as usize))
+            .map(|work| (work.selection.rows(), work.stored_bytes as usize))
             .fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
         let exact = self.reading.filter.is_none() && args.partition().is_none();
         let num_rows = if exact { Precision::Exact(rows) } else { Precision::Inexact(rows) };

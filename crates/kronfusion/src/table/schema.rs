@@ -62,11 +62,14 @@ pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
     Ok(Schema::new(fields.into_iter().map(|(field, ..)| field).chain(keys).collect_vec()))
 }
 
-/// Nullable, and without a dictionary.
+/// Nullable, and without a dictionary or a view of lists.
 fn plain(field: &Field) -> Field {
-    let data_type =
-        if let DataType::Dictionary(_, values) = field.data_type() { values } else { field.data_type() };
-    field.clone().with_nullable(true).with_data_type(data_type.clone())
+    let data_type = match field.data_type() {
+        DataType::Dictionary(_, values) => (**values).clone(),
+        DataType::ListView(item) | DataType::LargeListView(item) => DataType::LargeList(plain(item).into()),
+        other => other.clone(),
+    };
+    field.clone().with_nullable(true).with_data_type(data_type)
 }
 
 fn unite_fields(a: &Field, b: &Field) -> Result<Field, String> {
@@ -87,7 +90,7 @@ fn unite_fields(a: &Field, b: &Field) -> Result<Field, String> {
 }
 
 fn unite_types(a: &DataType, b: &DataType) -> Result<DataType, String> {
-    use DataType::{FixedSizeList, Float32, Float64, LargeList, List, Struct};
+    use DataType::{FixedSizeList, Float16, Float32, Float64, LargeList, List, Struct};
     let item = |a: &FieldRef, b: &FieldRef| {
         unite_types(a.data_type(), b.data_type()).map(|item| Arc::new(Field::new_list_field(item, true)))
     };
@@ -104,8 +107,9 @@ fn unite_types(a: &DataType, b: &DataType) -> Result<DataType, String> {
         {
             Struct(ours.iter().zip(theirs).map(|(a, b)| unite_fields(&plain(a), &plain(b))).try_collect()?)
         }
-        // SQL would take f32 for both, which rounds wide integers.
-        (Float32, other) | (other, Float32) if other.is_numeric() => Float64,
+        (Float16, Float32) | (Float32, Float16) => Float32,
+        // SQL would take the narrow float or the decimal, which rounds the other's values.
+        _ if a.is_numeric() && b.is_numeric() && (a.is_floating() || b.is_floating()) => Float64,
         _ => {
             let alike = a.is_numeric() == b.is_numeric() && !a.is_nested() && !b.is_nested()
                 || a.is_null()

@@ -31,7 +31,7 @@ struct File {
 impl TensorScanExec {
     /// The stored bytes of each row group that it reads.
     pub fn row_group_bytes(&self) -> impl Iterator<Item = u64> {
-        self.works.iter().map(|work| work.stored_bytes())
+        self.works.iter().map(|work| work.stored_bytes)
     }
 
     /// A range of those row groups.

@@ -81,8 +81,9 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit_transform(self, X: Samples, y: object = None, **options: Any) -> Array:
         """Fits the samples, and whitens them."""
-        reading: Any = {name: value for name, value in options.items() if name not in ("labels", "names")}
-        return self.fit(X, **options).transform(X, **reading)
+        # A stream can be read only once, and its source remembers it.
+        source: Any = _inputs.source(X, options.pop("names", None))
+        return self.fit(source, labels=options.pop("labels", None), **options).transform(source, **options)
 
     def sample(self, n_samples: int = 1, random_state: int | np.random.RandomState | None = None) -> Array:
         """Draws samples from the model."""
@@ -90,7 +91,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self._model().sample(seeds.tolist()).reshape(-1, *self.shape_)
 
     def edges(self, mode: int | None = None) -> pa.Table:
-        """The mode, i, j, source, target and partial_correlation of each edge in one mode or in all, strongest first."""
+        """Each edge of one mode or of all, strongest first: mode, i, j, source, target and partial_correlation."""
         if mode is not None and mode not in range(len(self.shape_)):
             raise ValueError(f"mode is from 0 to {len(self.shape_) - 1}, not {mode!r}")
         call = "edges(model)" if mode is None else f"edges(model, {int(mode) + 1})"
@@ -194,7 +195,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _keep(self, model: _native.Model) -> None:
         self._stored = pa.record_batch(model.stored())
-        vars(self).pop("covariances_", None)
+        self.__dict__.pop("covariances_", None)
 
     def _field(self, name: str) -> pa.Scalar:
         return self.model_[0][0][name]

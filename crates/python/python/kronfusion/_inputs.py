@@ -73,8 +73,8 @@ def layout(options: Reading) -> dict[str, object]:
 
 @contextmanager
 def session(options: Running, valid: type[Running] = Running) -> Iterator[Session]:
-    if unknown := options.keys() - valid.__optional_keys__:
-        names = ", ".join(sorted(valid.__optional_keys__))
+    if unknown := options.keys() - valid.__annotations__.keys():
+        names = ", ".join(sorted(valid.__annotations__))
         raise ValueError(f"there is no option '{min(unknown)}' here; the valid options are {names}")
     limit, workers, authority = options.get("memory_limit"), options.get("workers"), options.get("tls_ca")
     opened = Session(
@@ -102,15 +102,15 @@ def texts(labels: Labels | None) -> list[list[str]] | None:
     return [[str(label) for label in mode] for mode in modes]
 
 
-def source(samples: Samples, names: Sequence[str] | None = None) -> Source:
+def source(samples: Samples | Source, names: Sequence[str] | None = None) -> Source:
     """`names` are those of an array's modes. Any other input has its own."""
+    if isinstance(samples, Source):
+        return samples
     paths = samples if isinstance(samples, list | tuple) and samples else [samples]
-    if hasattr(samples, "to_frame") and hasattr(samples, "__arrow_c_stream__"):
-        samples = samples.to_frame()
-    elif isinstance(samples, pa.Array | pa.ChunkedArray):
+    if isinstance(samples, pa.Array | pa.ChunkedArray):
         samples = pa.table({"x": samples})
     if hasattr(samples, "__arrow_c_stream__"):
-        found = Source.stream(samples)
+        found = Source.stream(_reader(samples))
     elif all(isinstance(path, str | os.PathLike) for path in paths):
         found = Source.paths([place(path) for path in paths if isinstance(path, str | os.PathLike)])
     else:
@@ -118,6 +118,14 @@ def source(samples: Samples, names: Sequence[str] | None = None) -> Source:
     if names is not None:
         raise ValueError("names are for the modes of an array; a table has them in the dim_names of its tensors")
     return found
+
+
+def _reader(table: Any) -> pa.RecordBatchReader:
+    table = table.to_frame() if hasattr(table, "to_frame") else table
+    if hasattr(table, "iloc"):
+        # pandas would export its index as one more column, which could pass for a cell.
+        table = pa.Table.from_pandas(table, preserve_index=False)
+    return pa.RecordBatchReader.from_stream(table)
 
 
 def array(
@@ -137,14 +145,16 @@ def array(
     if x.ndim < 2:
         raise ValueError(f"an array of samples has shape (n, d_1, …, d_L), not {x.shape}; for one sample, pass x[None]")
     if isinstance(x, np.ma.MaskedArray):
-        x = x.astype(np.result_type(x.dtype, np.float32)).filled(np.nan)
+        x = np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
     dtype = np.dtype(np.uint8 if x.dtype.kind == "b" else f"{x.dtype.kind}{min(x.itemsize, 8)}")
     if x.dtype != dtype or not x.flags.aligned or any(step < 0 or step % x.itemsize for step in x.strides):
         x = np.array(x, dtype, order="C")
     strides = [step // x.itemsize for step in x.strides]
     span = 1 + sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True)) if x.size else 0
     values = pa.array(np.lib.stride_tricks.as_strided(x, (span,), (x.itemsize,), writeable=False))
-    batch = pa.record_batch(dict(keys)) if keys else None
+    batch = pa.table(dict(keys)).combine_chunks().to_batches()[0] if keys and len(x) else None
     if batch is not None and (batch.num_rows != len(x) or column in batch.schema.names):
         raise ValueError(f"each key needs one value for each of the {len(x)} samples, and a name other than '{column}'")
-    return Source.array(values, x.shape, strides, column, None if names is None else listed(names), texts(labels), batch)
+    return Source.array(
+        values, x.shape, strides, column, None if names is None else listed(names), texts(labels), batch
+    )

@@ -6,12 +6,12 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::{Drawn, Mode, SIDE, font, svg, width};
-use crate::arrangement::{Point, on_ring};
+use crate::arrangement::{Point, on_ring, strengths};
 
 type Pixel = (i32, i32);
 
-/// The most labels. More would hide the edges.
-const LABELS: usize = 70;
+/// The width of all labels of a large graph together. More would hide the edges.
+const LABELS_WIDTH: i32 = 3300;
 
 /// Draws `edges`, which are the first of the mode's.
 pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
@@ -28,10 +28,7 @@ pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
     let pixel =
         |[x, y]: Point| (SIDE / 2 + (x * radius).round() as i32, SIDE / 2 - (y * radius).round() as i32);
     let at = |index: usize| pixel(places[index].unwrap_or_default());
-    let mut strengths = vec![0.0; places.len()];
-    for edge in edges {
-        [edge.i, edge.j].iter().for_each(|&end| strengths[end] += edge.partial_correlation.abs());
-    }
+    let strengths = strengths(places.len(), edges);
     let greatest = strengths.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
     let size = |index: usize| (dot * (0.6 + 0.7 * (strengths[index] / greatest).sqrt())).round() as i32;
 
@@ -40,7 +37,7 @@ pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
             let depth = edge.partial_correlation.abs() / mode.strongest;
             let colour = mode.colour((0.8 * mode.strongest).copysign(edge.partial_correlation));
             let style =
-                colour.mix(0.18 + 0.72 * depth).stroke_width((0.6 + depth * dot * 0.8).round() as u32);
+                colour.mix(0.1 + 0.85 * depth.sqrt()).stroke_width((0.6 + depth * dot * 0.8).round() as u32);
             let line = if ring {
                 chord(edge, places.len()).map(pixel).collect()
             } else {
@@ -55,15 +52,23 @@ pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
             canvas.draw(&Circle::new(at(index), size + 1, WHITE.filled()))?;
             canvas.draw(&Circle::new(at(index), size, mode.community_colour(index).filled()))?;
         }
-        // Round a ring, every so many. Otherwise the best connected first, wherever there is still room.
-        let wanted = match ring {
-            true => shown.iter().copied().step_by(shown.len().div_ceil(32)).collect_vec(),
-            false => {
-                shown.iter().copied().sorted_by(|&a, &b| strengths[b].total_cmp(&strengths[a])).collect()
+        let wanted = match &mode.arrangement.communities {
+            None => shown.iter().copied().step_by(shown.len().div_ceil(32)).collect_vec(),
+            // The best connected of each community, wherever there is still room.
+            Some(communities) => {
+                let each =
+                    if shown.len() > 100 { (360 / widest.max(60)).max(1) as usize } else { usize::MAX };
+                let hubs = shown.iter().copied().sorted_by(|&a, &b| strengths[b].total_cmp(&strengths[a]));
+                let mut counts = vec![0; places.len()];
+                hubs.filter(|&index| {
+                    counts[communities[index]] += 1;
+                    counts[communities[index]] <= each
+                })
+                .collect()
             }
         };
         let (mut taken, most) =
-            (Vec::new(), if shown.len() > 100 { 24_000 / widest.max(40) / 16 } else { 100 });
+            (Vec::new(), if shown.len() > 100 { (LABELS_WIDTH / widest.max(50)) as usize } else { 100 });
         for index in wanted {
             let (label, (x, y)) = (mode.label(index), at(index));
             let half = (width(&label, pixels) / 2 + 2, pixels as i32 / 2 + 1);
@@ -90,7 +95,7 @@ pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
                 canvas.draw_text(&label, &font(pixels, HPos::Center), place)?;
                 taken.push((place, half));
             }
-            if taken.len() >= LABELS.min(most as usize).max(32) {
+            if taken.len() >= most {
                 break;
             }
         }

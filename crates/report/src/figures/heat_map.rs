@@ -6,19 +6,25 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::{Canvas, Drawn, GREY, Mode, SIDE, font, svg, width};
+use crate::arrangement::LABELLED;
 
 /// The most cells along a side. A browser would blur smaller ones away.
-const CELLS: usize = 240;
+const CELLS: usize = 280;
 const LEGEND: i32 = 74;
 
 pub fn heat_map(mode: &Mode<'_>) -> Drawn<String> {
     let (order, size) = (&mode.arrangement.order, mode.arrangement.order.len());
-    let (step, pixels) = match size {
-        ..=32 => (1, 13.0),
-        33..=64 => (1, 8.0),
-        _ => (size.div_ceil(32), 11.0),
+    let pixels = if (33..=LABELLED).contains(&size) { 8.0 } else { 12.0 };
+    let ticks = match &mode.arrangement.communities {
+        _ if size <= LABELLED => (0..size).collect_vec(),
+        None => (0..size).step_by(size.div_ceil(32)).collect(),
+        // Each community is named by its hub, as far as there is room.
+        Some(communities) => {
+            let hubs = (0..size).dedup_by(|&a, &b| communities[order[a]] == communities[order[b]]);
+            hubs.coalesce(|a, b| if b - a <= size / 36 { Ok(a) } else { Err((a, b)) }).collect()
+        }
     };
-    let labels = (0..size).step_by(step).map(|at| (at, mode.label(order[at]))).collect_vec();
+    let labels = ticks.into_iter().map(|at| (at, mode.label(order[at]))).collect_vec();
     let margin = 16 + labels.iter().map(|(_, label)| width(label, pixels)).max().unwrap_or(0);
     let (top, side) = (10, SIDE - margin - 10);
     let along = |at: f64| (at / size as f64 * f64::from(side)).round() as i32;
@@ -47,6 +53,7 @@ pub fn heat_map(mode: &Mode<'_>) -> Drawn<String> {
                 ))?;
             }
         }
+        canvas.draw(&Rectangle::new([(margin - 1, top - 1), (margin + side + 1, top + side + 1)], GREY))?;
         legend(canvas, mode, top, side)
     })?;
     // plotters would write an element for each cell.
@@ -60,7 +67,7 @@ pub fn heat_map(mode: &Mode<'_>) -> Drawn<String> {
 /// A PNG in which each pixel is the strongest value of its block of indices.
 fn cells(mode: &Mode<'_>) -> Drawn<Vec<u8>> {
     let size = mode.arrangement.order.len();
-    let (side, mut block) = (size.min(CELLS), vec![0; size]);
+    let (side, mut block) = (size.min(CELLS), vec![0; mode.arrangement.places.len()]);
     mode.arrangement.order.iter().enumerate().for_each(|(at, &index)| block[index] = at * side / size);
     let mut values = vec![None; side * side];
     for edge in mode.edges.iter().rev() {

@@ -50,7 +50,9 @@ impl Mode<'_> {
     fn colour(&self, value: f64) -> RGBColor {
         let depth = (value.abs() / self.strongest).min(1.0).powf(0.7);
         let colour = colorous::RED_BLUE.eval_continuous(0.5 - 0.46 * depth.copysign(value));
-        RGBColor(colour.r, colour.g, colour.b)
+        // The scale's own middle is grey.
+        let whitened = |level: u8| level + (f64::from(255 - level) * (1.0 - 8.0 * depth).max(0.0)) as u8;
+        RGBColor(whitened(colour.r), whitened(colour.g), whitened(colour.b))
     }
 
     /// Small communities share grey.

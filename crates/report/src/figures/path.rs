@@ -1,7 +1,7 @@
 //! The penalties that were tried, and their scores.
 
 use itertools::Itertools;
-use kronfusion_core::PathPoint;
+use kronfusion_core::{Fit, PathPoint};
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
@@ -11,14 +11,18 @@ use crate::summary::significant;
 const CHOSEN: RGBColor = RGBColor(190, 40, 50);
 
 /// `None` unless there is a path.
-pub fn path(points: &[PathPoint]) -> Drawn<Option<String>> {
+pub fn path(fit: &Fit) -> Drawn<Option<String>> {
     let place = |point: &PathPoint| {
         Some((point.rho.first()?.log10(), point.score, point.edges.iter().sum::<usize>()))
     };
     let points =
-        points.iter().filter_map(place).filter(|(x, y, _)| x.is_finite() && y.is_finite()).collect_vec();
+        fit.path.iter().filter_map(place).filter(|(x, y, _)| x.is_finite() && y.is_finite()).collect_vec();
     let points = points.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)).collect_vec();
-    let Some(&best) = points.iter().min_by(|a, b| a.1.total_cmp(&b.1)) else { return Ok(None) };
+    let chosen = fit.rho.iter().flatten().next().map_or(0.0, |rho| rho.log10());
+    let Some(&best) = points.iter().min_by(|a, b| (a.0 - chosen).abs().total_cmp(&(b.0 - chosen).abs()))
+    else {
+        return Ok(None);
+    };
     let range = |values: Vec<f64>, room: f64| {
         let (low, high) = values.into_iter().minmax().into_option().unwrap_or_default();
         let room = room * if high > low { high - low } else { 1.0 + low.abs() };

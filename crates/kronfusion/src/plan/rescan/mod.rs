@@ -144,7 +144,7 @@ impl Rescan {
         }
         let run = self.slot.get().ok_or_else(|| internal_datafusion_err!("an aggregate has no run"))?;
         let (first_stage, pending) = (super::first_stage(&input)?, self.pending(&batches, &run)?);
-        let mut fits = scans::finish(first_stage, pending, &context, &run.job()).await?.into_iter();
+        let mut fits = scans::finish(first_stage, pending, &context, &run).await?.into_iter();
         for (sender, held) in &waiting {
             held.iter().for_each(|batch| _ = sender.send(self.fill_in(batch, &mut fits)));
         }

@@ -15,8 +15,9 @@ use datafusion::physical_plan::execution_plan::reset_plan_states;
 use futures::TryStreamExt;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
-use kronfusion_core::{Fit, GramAccumulator, Grams, Job, Scans, Stage};
-use kronfusion_udfs::execution::to_datafusion;
+use kronfusion_core::{Fit, GramAccumulator, Grams, Scans, Stage};
+use kronfusion_udfs::execution::{Run, to_datafusion};
+use rayon::prelude::*;
 
 use super::Traces;
 use crate::plan::{Placement, Wrapper};
@@ -34,18 +35,25 @@ pub(super) async fn finish(
     aggregate: &AggregateExec,
     pending: Vec<Pending>,
     context: &Arc<TaskContext>,
-    job: &Job,
+    run: &Arc<Run>,
 ) -> Result<Vec<Fit>> {
     refuse_volatile(aggregate)?;
     let (mut pending, mut done) = (pending.into_iter().enumerate().collect_vec(), Vec::new());
     while !pending.is_empty() {
         let (places, waiting): (Vec<_>, Vec<_>) = pending.into_iter().unzip();
-        let (totals, job) = (scan(aggregate, &waiting, context).await?, job.clone());
+        let (totals, job) = (scan(aggregate, &waiting, context).await?, run.job());
+        let parallel = run.fits_parallel_solvers();
         let advance = move |(Pending { call, key, scans }, total): (Pending, _)| {
             Ok((call, key, scans.advance(total, &job)?))
         };
         let stages = SpawnedTask::spawn_blocking(move || {
-            waiting.into_iter().zip(totals).map(advance).collect::<kronfusion_core::Result<Vec<_>>>()
+            let each_thread = if parallel { 1 } else { usize::MAX };
+            waiting
+                .into_par_iter()
+                .zip(totals)
+                .with_min_len(each_thread)
+                .map(advance)
+                .collect::<kronfusion_core::Result<Vec<_>>>()
         });
         let stages = stages.await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?;
         pending = Vec::new();

@@ -9,6 +9,7 @@ use datafusion::arrow::datatypes::{Field, Schema, SchemaRef, UInt64Type};
 use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::common::internal_datafusion_err;
 use datafusion::common::runtime::JoinSet;
+use datafusion::common::utils::normalize_float_zero;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalExpr;
@@ -174,6 +175,8 @@ impl Router {
             }
             // There is one set of keys for each grouping set.
             for keys in evaluate_group_by(&self.group_by, &batch)? {
+                // GROUP BY takes −0.0 for 0.0.
+                let keys = keys.iter().map(normalize_float_zero).collect_vec();
                 let places = self
                     .converter
                     .convert_columns(&keys)?

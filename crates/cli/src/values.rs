@@ -1,0 +1,62 @@
+//! The values of flags, and the text files that they name.
+
+use std::path::Path;
+
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::Result;
+use kronfusion::Shape;
+use serde_json::Value;
+
+pub fn parse_shape(text: &str) -> Result<Shape, String> {
+    let sizes = text
+        .trim_matches(['[', ']', '(', ')', ',', ' '])
+        .split([',', 'x', '×'])
+        .map(|size| size.trim().parse::<i64>());
+    let sizes: Vec<_> = sizes
+        .collect::<Result<_, _>>()
+        .map_err(|_| "a shape is whole numbers joined by commas, such as 3,4,5")?;
+    Shape::new(sizes).map_err(|error| error.to_string())
+}
+
+/// A size in bytes, from text such as `256M`.
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.to_ascii_uppercase();
+    let text = text.trim_end_matches(['B', 'I']);
+    let scaled = (1..)
+        .zip(['K', 'M', 'G', 'T'])
+        .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, 1024f64.powi(power))));
+    let (number, unit) = scaled.unwrap_or((text, 1.0));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .map(|number| number * unit)
+        .filter(|&bytes| bytes >= f64::from(1 << 20));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
+}
+
+pub fn parse_table(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, input)| (name.into(), input.into()))
+        .ok_or("a table is given as NAME=INPUT")
+}
+
+/// A text file, in UTF-8 or in the encoding that its byte order mark names.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(exec_datafusion_err!("{}: it is not UTF-8 text; save it as UTF-8", path.display())),
+    }
+}
+
+/// The JSON of a labels file, once it is known to be labels.
+pub fn read_labels(path: &Path) -> Result<Value> {
+    let json = serde_json::from_str(&read_text(path)?)
+        .map_err(|error| exec_datafusion_err!("{}: it is not JSON: {error}", path.display()))?;
+    kronfusion_core::parse_labels(&json)
+        .map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
+    Ok(json)
+}
