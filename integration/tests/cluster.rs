@@ -200,7 +200,7 @@ fn traffic_does_not_grow_with_the_samples() {
         let relay = |worker: &Worker| lab.runtime.block_on(Relay::to(worker.address(), usize::MAX));
         let relays = workers.iter().map(relay).collect_vec();
         let (inputs, urls) =
-            ("s3://lab/eeg ".repeat(copies), relays.iter().map(|relay| relay.address).join(","));
+            ("store/lab/eeg ".repeat(copies), relays.iter().map(|relay| relay.address).join(","));
         let rows = lab.scratch.json(&format!("{command} {inputs} --workers {urls}"));
         let scans = rows[0]["model"]["passes"].as_u64().unwrap_or(1) as usize;
         relays.iter().map(|relay| relay.bytes.load(Relaxed)).sum::<usize>() / scans
@@ -242,6 +242,20 @@ fn a_lost_worker_costs_a_retry_and_no_row() {
             });
         }
     });
+}
+
+#[test]
+fn rows_that_a_worker_sent_before_it_died_count_once() {
+    let lab = Lab::new();
+    let workers = lab.workers(2);
+    // The limit brings the samples to the driver, where so little memory makes them wait on disk.
+    let job =
+        "sql \"SELECT tensor_grams(x) FROM (SELECT x FROM 's3://lab/eeg' LIMIT 5000)\" --memory-limit 16M";
+    let line = lab.runtime.block_on(Relay::to(workers[0].address(), 1_500_000));
+    let on_workers = format!("{job} --format json --workers {},{}", line.address, workers[1].url);
+    let ran = lab.run_and(&on_workers, &line, || workers[0].signal("KILL"));
+    assert!(ran.stderr.contains("took over"), "{ran:?}");
+    assert_same(&serde_json::from_str(&ran.stdout).unwrap(), &lab.scratch.json(job)[0], 1e-10, job);
 }
 
 #[test]
@@ -347,6 +361,22 @@ fn beyond_loopback_needs_tls() {
         2,
         "worker --listen 127.0.0.1:0 --allow . --tls-cert ours.crt --tls-key other.key",
         &["no pair"],
+    );
+    let mut open = scratch.command(&[
+        "worker",
+        "--listen",
+        "0.0.0.0:0",
+        "--allow",
+        ".",
+        "--tls-cert",
+        "ours.crt",
+        "--tls-key",
+        "ours.key",
+    ]);
+    assert!(
+        String::from_utf8(open.env("KRONFUSION_TOKEN", "short").output().unwrap().stderr)
+            .unwrap()
+            .contains("16 characters")
     );
     let worker = Worker::start(lab.command("--allow s3://lab --tls-cert ours.crt --tls-key ours.key"));
     let job = format!("grams s3://lab/eeg --workers {}", worker.url);

@@ -106,7 +106,8 @@ fn labels_and_sql_files_are_read_as_editors_save_them() {
     }
     fs::write(scratch.path("short.json"), r#"[["a"], ["b"]]"#).unwrap();
     scratch.fails(1, "fit trials.parquet --labels short.json", &["labels are for shape 1x1", "6x8"]);
-    fs::write(scratch.path("query.sql"), "\u{feff}-- one\r\nSELECT count(*) AS n FROM t;\r\n").unwrap();
+    fs::write(scratch.path("query.sql"), "\u{feff}-- one\r\n-- two\rSELECT count(*) AS n FROM t;\r\n")
+        .unwrap();
     assert_eq!(scratch.json("sql --file query.sql --table t=trials.parquet"), [json!({"n": 400})]);
 }
 

@@ -43,11 +43,11 @@ pub fn parse_table(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("a table is given as NAME=INPUT")
 }
 
-/// A text file, in UTF-8 or in the encoding that its byte order mark names.
+/// A text file, in UTF-8 or in the encoding that its byte order mark names, with its lines ended by LF.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(|error| exec_datafusion_err!("{}: {error}", path.display()))?;
     match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into_owned()),
+        (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(exec_datafusion_err!("{}: it is not UTF-8 text; save it as UTF-8", path.display())),
     }
 }

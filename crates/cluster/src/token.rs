@@ -9,6 +9,7 @@ use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
 const VARIABLE: &str = "KRONFUSION_TOKEN";
+const SCHEME: &str = "Bearer ";
 
 /// The secret that a driver shares with its workers. It is never printed.
 #[derive(Debug, Clone)]
@@ -20,7 +21,7 @@ impl Token {
         if secret.trim().is_empty() {
             return config_err!("workers need a token; set {VARIABLE} to the same secret at both ends");
         }
-        let mut header = HeaderValue::try_from(format!("Bearer {}", secret.trim()))
+        let mut header = HeaderValue::try_from(format!("{SCHEME}{}", secret.trim()))
             .map_err(|_| config_datafusion_err!("{VARIABLE} must be one line of text"))?;
         header.set_sensitive(true);
         Ok(Self(header))
@@ -29,6 +30,17 @@ impl Token {
     /// The token in `KRONFUSION_TOKEN`.
     pub fn from_env() -> Result<Self> {
         Self::new(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy())
+    }
+
+    /// Fails if strangers, who can try without end, could guess it.
+    pub(crate) fn check_length(&self) -> Result<()> {
+        const SHORTEST: usize = 16;
+        if self.0.len() < SCHEME.len() + SHORTEST {
+            return config_err!(
+                "beyond loopback, {VARIABLE} needs at least {SHORTEST} characters; try openssl rand -hex 32"
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn sign<B>(&self, mut request: http::Request<B>) -> http::Request<B> {

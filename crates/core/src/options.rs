@@ -238,14 +238,16 @@ impl Given<'_> {
     }
 }
 
-/// Reads one list of labels per mode. Numbers are taken as their text.
+/// Reads one list of labels per mode. Numbers are taken as their text, and null as an empty list.
 pub fn parse_labels(value: &Value) -> Result<Labels> {
     let label = |label: &Value| match label {
         Value::String(text) => Some(text.clone()),
         Value::Number(number) => Some(number.to_string()),
         _ => None,
     };
-    let mode = |labels: &Value| labels.as_array()?.iter().map(label).collect();
+    let mode = |labels: &Value| {
+        if labels.is_null() { Some(Vec::new()) } else { labels.as_array()?.iter().map(label).collect() }
+    };
     value.as_array().and_then(|modes| modes.iter().map(mode).collect()).ok_or_else(|| {
         Error::Option(
             r#"labels is one list of labels per mode, such as [["Cz", "Pz"], ["early", "late"]]"#.into(),

@@ -143,9 +143,19 @@ impl Axes {
         Ok(self)
     }
 
-    /// Labels the indices, unless `labels` is `None`.
+    /// Labels the indices, unless `labels` is `None`. A mode with an empty list gets numbers.
     pub fn with_labels(mut self, labels: Option<Labels>) -> Result<Self> {
-        if let Some(labels) = labels {
+        if let Some(mut labels) = labels {
+            if labels.len() == self.shape.order() && labels.iter().any(Vec::is_empty) {
+                let numbered = |(own, &d): (&Vec<String>, &usize)| {
+                    if own.is_empty() {
+                        (1..=d).map(|index| index.to_string()).collect()
+                    } else {
+                        own.clone()
+                    }
+                };
+                labels = labels.iter().zip(self.shape.sizes()).map(numbered).collect();
+            }
             ensure!(
                 labels.iter().map(Vec::len).eq(self.shape.sizes().iter().copied()),
                 Input,

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::datatypes::UInt64Type;
 use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
@@ -12,7 +13,7 @@ use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_core::Fit;
 
-use crate::read_parquet;
+use crate::{ParquetTable, ROW_NUMBER};
 
 /// The rows of a file with one column of models. Its other columns are their keys.
 #[derive(Debug, Clone)]
@@ -25,9 +26,10 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
-    /// Reads the rows that meet a condition in SQL, or all of them.
+    /// Reads the rows that meet a condition in SQL, or all of them, in their order.
     pub async fn read(ctx: &SessionContext, path: &str, filter: Option<&str>) -> Result<Self> {
-        let mut frame = read_parquet(ctx, &[path]).await?;
+        let table = ParquetTable::open(&ctx.runtime_env(), &[path]).await?.with_row_numbers();
+        let mut frame = ctx.read_table(Arc::new(table))?;
         let schema = Arc::clone(frame.schema().inner());
         let Ok(at) = schema.fields().iter().positions(|field| Fit::is(field.data_type())).exactly_one()
         else {
@@ -38,7 +40,11 @@ impl ModelFile {
         if let Some(filter) = filter {
             frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
         }
-        let mut keys = concat_batches(&schema, &frame.collect().await?)?;
+        // Threads give their batches in any order.
+        let mut batches = frame.collect().await?;
+        batches.sort_by_key(|batch| batch[ROW_NUMBER].as_primitive::<UInt64Type>().values().first().copied());
+        let mut keys = concat_batches(&schema, &batches)?;
+        keys.remove_column(keys.num_columns() - 1);
         if keys.num_rows() == 0 {
             return exec_err!(
                 "{path}: it has no model{}",

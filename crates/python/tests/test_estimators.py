@@ -61,7 +61,8 @@ def test_flip_flop_solves_the_likelihood_equations(x):
 
 
 def test_modes_and_indices_count_from_zero(x):
-    fitted = FlipFlop(mean=[1]).fit(x, labels=[list("abcd"), range(10, 15)])
+    fitted = FlipFlop(mean=[1]).fit(x, labels=[None, range(10, 15)], names=["row", "column"])
+    assert fitted.edges("column") == fitted.edges(1) and set(fitted.edges(0)["source"].to_pylist()) == set("123")
     np.testing.assert_allclose(fitted.mean_[2], x.mean(axis=(0, 1)))
     edges, factor = fitted.edges(1).to_pylist(), fitted.precisions_[1]
     assert len(edges) == 10 and len(fitted.edges()) == 16

@@ -40,7 +40,9 @@ def test_uniting_types_keeps_every_value(first, second):
 
 def test_nested_lists_with_other_labels_do_not_merge():
     for name, channels in (("a", ["Fz", "Cz"]), ("b", ["Cz", "Fz"])):
-        write(f"t/{name}.parquet", tagged(pa.array([[[1.0], [2.0]]]), {"kronfusion:labels": json.dumps([channels, [0]])}))
+        write(
+            f"t/{name}.parquet", tagged(pa.array([[[1.0], [2.0]]]), {"kronfusion:labels": json.dumps([channels, [0]])})
+        )
     with pytest.raises(ValueError, match="labels differ"):
         column("SELECT tensor_grams(x) FROM 't'")
 
@@ -56,7 +58,10 @@ def test_a_pickle_in_one_tag_leaves_the_others():
 def test_lists_of_tensors_and_views_of_lists():
     kind = pa.fixed_shape_tensor(pa.float64(), [2, 3])
     inner = pa.ExtensionArray.from_storage(kind, pa.array([range(6)] * 2, kind.storage_type))
-    write("t.parquet", {"x": pa.ListArray.from_arrays([0, 2], inner), "v": pa.array([[1.0, 2.0]], pa.list_view(pa.float64()))})
+    write(
+        "t.parquet",
+        {"x": pa.ListArray.from_arrays([0, 2], inner), "v": pa.array([[1.0, 2.0]], pa.list_view(pa.float64()))},
+    )
     with pytest.raises(ValueError, match="list of tensors"):
         column("SELECT tensor_grams(x) FROM 't.parquet'")
     assert column("SELECT tensor_grams(tensor(v, [2]))['n'] FROM 't.parquet'") == [1]
@@ -82,6 +87,10 @@ def test_what_a_folder_or_a_glob_takes():
     assert column("SELECT v FROM 'z1' WHERE k IS NULL ORDER BY v") == [2, 3]
     assert column("SELECT v FROM 'lake/p*/*.parquet'") == [5]
     os.symlink("unfetched", "lake/plain/b.parquet")
-    for name, says in [("lake/delta/*.parquet", "Delta"), ("lake/**/*.parquet", "Delta"), ("lake/plain", "link to nothing")]:
+    for name, says in [
+        ("lake/delta/*.parquet", "Delta"),
+        ("lake/**/*.parquet", "Delta"),
+        ("lake/plain", "link to nothing"),
+    ]:
         with pytest.raises(ValueError, match=says):
             column(f"SELECT v FROM '{name}'")

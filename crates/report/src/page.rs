@@ -27,6 +27,7 @@ pub struct Report {
     title: String,
     sections: Vec<Section>,
     left_out: usize,
+    caution: Option<String>,
 }
 
 #[derive(Template)]
@@ -70,7 +71,8 @@ impl Report {
     /// Draws the `groups`, and says that `left_out` more exist.
     pub fn new(title: &str, groups: &[Group], left_out: usize) -> Result<Self> {
         let sections = sections(groups).map_err(|error| Error::Input(format!("a figure failed: {error}")))?;
-        Ok(Self { title: title.into(), sections, left_out })
+        let caution = summary::unequal_penalties(groups.iter().map(|group| &group.fit));
+        Ok(Self { title: title.into(), sections, left_out, caution })
     }
 
     /// A whole HTML document. The report's own text is an element, for a notebook.

@@ -6,6 +6,18 @@ use kronfusion_core::{Axes, Centring, Fit, Grams, Model};
 /// The edges shown of each mode.
 const EDGES: usize = 5;
 
+/// What to tell the reader of several fits, if they chose different penalties.
+pub fn unequal_penalties<'a>(fits: impl IntoIterator<Item = &'a Fit>) -> Option<String> {
+    let penalties = fits.into_iter().filter_map(|fit| fit.rho.as_ref()).collect_vec();
+    let largest = |mode: usize| {
+        penalties.iter().filter_map(|rho| rho.get(mode)).fold(0.0, |most, &rho| f64::max(most, rho))
+    };
+    (!penalties.iter().all_equal()).then(|| {
+        let shared = (0..penalties[0].len()).map(|mode| significant(largest(mode), 3)).join(",");
+        format!("each group has its own penalty, which shrinks its edges differently; to compare groups, give all the same, such as --rho {shared}")
+    })
+}
+
 /// A count and its noun.
 pub fn plural(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
@@ -73,8 +85,10 @@ pub(crate) fn mode_facts(fit: &Fit, model: &Model, mode: usize) -> String {
     let size = fit.axes.shape().sizes()[mode];
     let mut facts = vec![if size == 1 { "1 index".into() } else { format!("{size} indices") }];
     facts.extend(fit.rho.is_some().then(|| plural(model.edge_counts()[mode], "edge")));
-    facts
-        .extend(fit.expected_errors().map(|errors| format!("expected Fisher-Rao error {:.2}", errors[mode])));
+    facts.extend(
+        fit.expected_errors()
+            .map(|errors| format!("expected Fisher-Rao error {:.2} under the model", errors[mode])),
+    );
     facts.join(", ")
 }
 

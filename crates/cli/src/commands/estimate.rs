@@ -137,6 +137,8 @@ struct Report {
     /// Prints the whole result, in place of the summary.
     printer: Option<Printer>,
     summaries: Vec<String>,
+    /// Those that have a summary, without their models.
+    fits: Vec<Fit>,
     groups: usize,
     problems: Vec<String>,
 }
@@ -159,7 +161,11 @@ impl Report {
             self.groups += 1;
             if self.groups <= GROUPS_SHOWN && self.printer.is_none() {
                 let text = match problems {
-                    Some(_) => Fit::from_row(results, row).map(|fit| fit.as_ref().map(summary::fit)),
+                    Some(_) => Fit::from_row(results, row).map(|fit| {
+                        let text = fit.as_ref().map(summary::fit);
+                        self.fits.extend(fit.map(|fit| Fit { model: Err(String::new()), ..fit }));
+                        text
+                    }),
                     None => Grams::from_row(results, row).map(|grams| grams.as_ref().map(summary::grams)),
                 };
                 let text = text.or_else(|error| exec_err!("{error}"))?.unwrap_or("no samples\n".into());
@@ -178,6 +184,7 @@ impl Report {
             _ if self.groups == 0 => self.summaries.push("there are no groups\n".into()),
             _ => {}
         }
+        self.summaries.extend(summary::unequal_penalties(&self.fits).map(|note| format!("note: {note}\n")));
         self.printer.map_or_else(
             || print::text(print::visible(&self.summaries.join("\n")).as_bytes()),
             Printer::finish,

@@ -78,6 +78,9 @@ impl Worker {
                 );
             }
         }
+        if !found.ip().is_loopback() {
+            self.token.check_length()?;
+        }
         let _context = network::runtime()?.enter();
         let refused = |error| exec_datafusion_err!("cannot listen on {address}: {error}");
         let incoming = TcpIncoming::bind(found).map_err(refused)?.with_nodelay(Some(true));

@@ -197,10 +197,8 @@ impl Input {
             _ if self.hints.order == Order::F => plan_err!("--order F needs --shape"),
             // The names of stacked columns label the first mode.
             Some(axes) if matches!(self.columns, Columns::Wide(_)) => {
-                let numbers = axes.shape().sizes()[1..]
-                    .iter()
-                    .map(|&d| (1..=d).map(|index| index.to_string()).collect());
-                let labels = [sources.to_vec()].into_iter().chain(numbers).collect_vec();
+                let mut labels = vec![Vec::new(); axes.shape().order()];
+                labels[0] = sources.to_vec();
                 Ok(expr_fn::tensor(values, axes.shape().sizes(), json!({ "labels": labels })))
             }
             _ => Ok(values),

@@ -90,8 +90,10 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         seeds = check_random_state(random_state).randint(2**63, size=n_samples, dtype=np.uint64)
         return self._model().sample(seeds.tolist()).reshape(-1, *self.shape_)
 
-    def edges(self, mode: int | None = None) -> pa.Table:
+    def edges(self, mode: int | str | None = None) -> pa.Table:
         """Each edge of one mode or of all, strongest first: mode, i, j, source, target and partial_correlation."""
+        names = self._field("mode_names").as_py() or []
+        mode = names.index(mode) if mode in names else mode
         if mode is not None and mode not in range(len(self.shape_)):
             raise ValueError(f"mode is from 0 to {len(self.shape_) - 1}, not {mode!r}")
         call = "edges(model)" if mode is None else f"edges(model, {int(mode) + 1})"

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from kronfusion._native import Session, Source
 
 Place = str | os.PathLike[str]
-Labels = Iterable[Iterable[object]]
+Labels = Iterable[Iterable[object] | None]
 
 
 class Stream(Protocol):
@@ -81,7 +81,7 @@ def session(options: Running, valid: type[Running] = Running) -> Iterator[Sessio
         None if limit is None else str(limit),
         options.get("anonymous", False),
         None if workers is None else listed(workers),
-        None if authority is None else Path(authority).read_bytes(),
+        None if authority is None else Path(place(authority)).read_text("utf-8-sig").encode(),
     )
     yield opened
     for url, fault in opened.faults():
@@ -96,7 +96,7 @@ def place(path: Place) -> str:
 def texts(labels: Labels | None) -> list[list[str]] | None:
     if labels is None:
         return None
-    modes = list(labels)
+    modes = [[] if mode is None else mode for mode in labels]
     if any(isinstance(mode, str) or not isinstance(mode, Iterable) for mode in modes):
         raise ValueError('labels is one list of labels per mode, such as [["Cz", "Pz"], ["early", "late"]]')
     return [[str(label) for label in mode] for mode in modes]
