@@ -7,7 +7,8 @@ use std::time::Instant;
 use datafusion::functions_aggregate::expr_fn::count;
 use datafusion::logical_expr::scalar_subquery;
 use datafusion::prelude::col;
-use kronfusion::{Hints, Layout, expr_fn, read_parquet};
+use kronfusion::frontend::{Hints, Layout};
+use kronfusion::{expr_fn, read_parquet};
 use kronfusion_core::{Options, Samples, flip_flop};
 
 #[tokio::main]

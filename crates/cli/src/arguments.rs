@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::error::Result;
-use kronfusion::{Columns, Hints, Input, Kind, Order, Shape};
+use kronfusion::frontend::{Columns, Hints, Input, Order};
+use kronfusion::{Kind, Shape};
 use kronfusion_core::Graph;
 
 use crate::values::{parse_shape, parse_size, parse_table};

@@ -53,7 +53,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         DataFusionError::Configuration(_) => WRONG_USAGE,
         _ => FAILED,
     };
-    eprintln!("error: {}", print::visible(&kronfusion::cause(&error)));
+    eprintln!("error: {}", print::visible(&kronfusion::frontend::cause(&error)));
     status
 }
 

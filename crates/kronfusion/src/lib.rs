@@ -26,16 +26,23 @@ mod store;
 mod table;
 
 pub use datafusion;
-pub use input::{Candidate, Columns, Input, Selected, Table};
 pub use kronfusion_arrow::stored::Stored;
-pub use kronfusion_arrow::{Hints, Layout, Order};
 pub use kronfusion_core::{Axes, Centring, Edge, Fit, Grams, Kind, Matrix, Method, Model, PathPoint, Shape};
 pub use kronfusion_udfs::{Progress, aggregate_functions, expr_fn, scalar_functions};
-pub use models::{ModelFile, describe_key};
 pub use session::{Settings, register, session};
-pub use statements::{cause, execute};
-pub use store::Output;
-pub use table::{ParquetTable, ROW_NUMBER, read_parquet};
+pub use table::{ParquetTable, read_parquet};
+
+/// What the command line and the Python package share. It may change in any release.
+#[doc(hidden)]
+pub mod frontend {
+    pub use kronfusion_arrow::{Hints, Layout, Order};
+
+    pub use crate::input::{Candidate, Columns, Input, Selected, Table};
+    pub use crate::models::{ModelFile, describe_key};
+    pub use crate::statements::{cause, execute};
+    pub use crate::store::Output;
+    pub use crate::table::ROW_NUMBER;
+}
 
 /// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.
 #[doc(hidden)]

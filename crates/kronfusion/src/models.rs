@@ -13,7 +13,8 @@ use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_core::Fit;
 
-use crate::{ParquetTable, ROW_NUMBER};
+use crate::ParquetTable;
+use crate::frontend::ROW_NUMBER;
 
 /// The rows of a file with one column of models. Its other columns are their keys.
 #[derive(Debug, Clone)]

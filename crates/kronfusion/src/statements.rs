@@ -10,7 +10,7 @@ use datafusion::physical_plan::memory::MemoryStream;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::Statement;
 
-use crate::Output;
+use crate::frontend::Output;
 
 /// Runs a statement. The target of a `COPY` appears whole or not at all, and replaces nothing unless `overwrite`.
 pub async fn execute(

@@ -63,7 +63,7 @@ impl Held {
     /// Adds a column that counts the rows.
     pub fn with_row_numbers(self) -> Self {
         let fields = self.schema.fields().iter().cloned().chain([Field::new(
-            kronfusion::ROW_NUMBER,
+            kronfusion::frontend::ROW_NUMBER,
             DataType::UInt64,
             false,
         )

@@ -20,7 +20,7 @@ static RUNTIME: LazyLock<(u32, std::io::Result<Runtime>)> = LazyLock::new(|| {
 });
 
 pub fn exception(error: DataFusionError) -> PyErr {
-    let message = kronfusion::cause(&error);
+    let message = kronfusion::frontend::cause(&error);
     match error.find_root() {
         DataFusionError::ResourcesExhausted(_) => PyMemoryError::new_err(message),
         DataFusionError::Internal(_) | DataFusionError::ExecutionJoin(_) => PyRuntimeError::new_err(message),

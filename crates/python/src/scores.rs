@@ -8,7 +8,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::scalar_subquery;
 use datafusion::prelude::{SessionContext, ident};
 use itertools::Itertools;
-use kronfusion::{ROW_NUMBER, Selected, expr_fn};
+use kronfusion::expr_fn;
+use kronfusion::frontend::{ROW_NUMBER, Selected};
 use serde_json::{Value, json};
 
 use crate::model::Model;

@@ -11,9 +11,8 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::TryStreamExt;
 use itertools::Itertools;
-use kronfusion::{
-    Columns, Fit, Hints, Input, Method, ModelFile, Output, Selected, Settings, Shape, Stored, expr_fn,
-};
+use kronfusion::frontend::{Columns, Hints, Input, ModelFile, Output, Selected};
+use kronfusion::{Fit, Method, Settings, Shape, Stored, expr_fn};
 use kronfusion_cluster::{Cluster, Token};
 use kronfusion_core::{Missing, Options};
 use kronfusion_udfs::execution::{WorkerShare, sample_error, to_datafusion};
@@ -204,7 +203,7 @@ impl Session {
             }
             let mut last = (Vec::new(), Arc::new(Schema::empty()));
             for statement in statements {
-                let batches = kronfusion::execute(&ctx, statement, overwrite).await?;
+                let batches = kronfusion::frontend::execute(&ctx, statement, overwrite).await?;
                 let schema = batches.schema();
                 last = (batches.try_collect().await?, schema);
             }
@@ -235,7 +234,7 @@ impl Session {
         run(py, async move {
             let file = ModelFile::read(&ctx, &path, filter.as_deref()).await?;
             if file.models.len() > 1 {
-                let (count, first) = (file.models.len(), kronfusion::describe_key(&file.keys, 0));
+                let (count, first) = (file.models.len(), kronfusion::frontend::describe_key(&file.keys, 0));
                 return exec_err!(
                     "{path}: it has {count} models, the first for {first}; choose one with where"
                 );

@@ -11,7 +11,8 @@ use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchSt
 use datafusion::prelude::SessionContext;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use kronfusion::{Axes, Output, ParquetTable, Shape, Table};
+use kronfusion::frontend::{Output, Table};
+use kronfusion::{Axes, ParquetTable, Shape};
 use kronfusion_arrow::Strided;
 use kronfusion_udfs::execution::{memory_limit, to_datafusion};
 use pyo3::prelude::*;

@@ -8,9 +8,8 @@ use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext};
 use indicatif::DecimalBytes;
 use itertools::Itertools;
-use kronfusion::{
-    Axes, Candidate, Columns, Fit, Grams, Hints, Input, Layout, Order, ParquetTable, Stored, Table,
-};
+use kronfusion::frontend::{Candidate, Columns, Hints, Input, Layout, Order, Table};
+use kronfusion::{Axes, Fit, Grams, ParquetTable, Stored};
 use kronfusion_arrow::is_number;
 use kronfusion_report::summary::{self, plural};
 

@@ -11,7 +11,7 @@ pub mod worker;
 
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
-use kronfusion::Output;
+use kronfusion::frontend::Output;
 
 use crate::arguments::Running;
 

@@ -9,7 +9,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, Operator, binary_expr, scalar_subquery};
 use datafusion::prelude::{DataFrame, SessionContext, ident, lit};
 use itertools::Itertools;
-use kronfusion::ModelFile;
+use kronfusion::frontend::ModelFile;
 
 /// Names that no user's column has.
 const MODEL: &str = "kronfusion model";

@@ -5,7 +5,7 @@ use std::path::Path;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
-use kronfusion::{ModelFile, Output, describe_key};
+use kronfusion::frontend::{ModelFile, Output, describe_key};
 use kronfusion_report::{Group, Report};
 
 use crate::arguments::{self, Running};

@@ -4,7 +4,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::Expr;
 use datafusion::prelude::{SessionContext, ident, lit};
 use itertools::Itertools;
-use kronfusion::{ParquetTable, ROW_NUMBER, Selected, expr_fn};
+use kronfusion::frontend::{ROW_NUMBER, Selected};
+use kronfusion::{ParquetTable, expr_fn};
 use kronfusion_report::summary::plural;
 use serde_json::json;
 

@@ -24,7 +24,8 @@ pub async fn run(ctx: &SessionContext, flags: &Sql, running: &Running) -> Result
         )?;
     }
     for statement in statements {
-        Printer::all(flags.format, kronfusion::execute(ctx, statement, running.overwrite).await?).await?;
+        Printer::all(flags.format, kronfusion::frontend::execute(ctx, statement, running.overwrite).await?)
+            .await?;
     }
     Ok(Outcome::Done)
 }

@@ -86,7 +86,8 @@ impl Host {
                     Ok(())
                 }
                 Err(error) => {
-                    let message: String = kronfusion::cause(&error).chars().take(MESSAGE_CHARS).collect();
+                    let message: String =
+                        kronfusion::frontend::cause(&error).chars().take(MESSAGE_CHARS).collect();
                     (self.log)(&format!("failed: {message}"));
                     Err(DataFusionError::Execution(message))
                 }

@@ -24,7 +24,8 @@ use kronfusion_udfs::execution::to_datafusion;
 use kronfusion_udfs::expr_fn;
 use serde_json::json;
 
-use crate::{ParquetTable, ROW_NUMBER};
+use crate::ParquetTable;
+use crate::frontend::ROW_NUMBER;
 
 /// A table of any kind, and what messages call it.
 #[derive(Debug, Clone)]

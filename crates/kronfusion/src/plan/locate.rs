@@ -111,7 +111,7 @@ impl Keys {
         else {
             return Ok(batch);
         };
-        let key = crate::describe_key(&batch.project(&(0..self.keys).collect_vec())?, row);
+        let key = crate::frontend::describe_key(&batch.project(&(0..self.keys).collect_vec())?, row);
         exec_err!("{} {fault}", format!("the sample {key}").trim_end())
     }
 }

@@ -73,7 +73,8 @@ impl ParquetTable {
         Ok(Self { name, schema: Arc::new(schema::unite(&parts)?), parts: parts.into(), row_numbers: None })
     }
 
-    /// Adds the column [`ROW_NUMBER`], which counts the rows through all files, by which a result can be put in their order.
+    /// Adds a column that counts the rows through all files, by which a result can be put in their order.
+    #[doc(hidden)]
     pub fn with_row_numbers(self) -> Self {
         let fields =
             self.schema
