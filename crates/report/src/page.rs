@@ -11,6 +11,9 @@ use crate::summary::{self, plural};
 /// The rows of a table of edges.
 const LISTED_EDGES: usize = 12;
 
+/// The colour scale reaches at least this far, so that a mode of mere noise looks faint.
+const FAINT: f64 = 0.1;
+
 /// One model of a report.
 #[derive(Debug, Clone)]
 pub struct Group {
@@ -98,7 +101,7 @@ fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
         for (mode, &size) in sizes.iter().enumerate() {
             let drawn =
                 alike.iter().flat_map(|(_, model)| model.edges(Some(mode), drawn_edges(size))).collect_vec();
-            let strongest = drawn.iter().map(|edge| edge.partial_correlation.abs()).fold(0.0, f64::max);
+            let strongest = drawn.iter().map(|edge| edge.partial_correlation.abs()).fold(FAINT, f64::max);
             let linked = |index: usize| {
                 alike.iter().any(|(_, model)| {
                     model.factors()[mode]

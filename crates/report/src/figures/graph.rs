@@ -24,7 +24,7 @@ pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
         _ => (11.0, 2.5),
     };
     let widest = shown.iter().map(|&index| width(&mode.label(index), pixels)).max().unwrap_or(0);
-    let radius = (SIDE / 2 - if ring { 22 + widest.min(130) } else { 26 }) as f32;
+    let radius = (SIDE / 2 - if ring { 38 + widest.min(120) } else { 26 }) as f32;
     let pixel =
         |[x, y]: Point| (SIDE / 2 + (x * radius).round() as i32, SIDE / 2 - (y * radius).round() as i32);
     let at = |index: usize| pixel(places[index].unwrap_or_default());

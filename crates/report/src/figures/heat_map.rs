@@ -96,9 +96,8 @@ fn legend(canvas: &Canvas<'_>, mode: &Mode<'_>, top: i32, side: i32) -> Drawn<()
         canvas.draw(&Rectangle::new(corners, mode.colour(value(f64::from(band) + 0.5)).filled()))?;
     }
     canvas.draw(&Rectangle::new([(left, top), (left + 14, top + 4 * BANDS)], GREY))?;
-    let digits = if mode.strongest < 0.1 { 3 } else { 2 };
     for band in (0..=BANDS).step_by(15) {
-        let text = if 2 * band == BANDS { "0".into() } else { format!("{:+.digits$}", value(band.into())) };
+        let text = if 2 * band == BANDS { "0".into() } else { format!("{:+.2}", value(band.into())) };
         canvas.draw_text(&text.replace('-', "−"), &font(12.0, HPos::Left), (left + 20, top + 4 * band))?;
     }
     Ok(())
