@@ -41,13 +41,15 @@ pub mod frontend {
     pub use crate::models::{ModelFile, describe_key};
     pub use crate::statements::{cause, execute};
     pub use crate::store::Output;
-    pub use crate::table::ROW_NUMBER;
+    pub use crate::table::{ROW_NUMBER, numbered};
 }
 
 /// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.
 #[doc(hidden)]
 pub mod execution {
-    pub use crate::plan::{Behaviour, Placement, Rows, TensorPlans, Traces, Wrapper, scans};
+    pub use crate::plan::{
+        Behaviour, Placement, Rows, TensorPlans, Traces, Wrapper, has_estimator, holds_left, scans,
+    };
     pub use crate::store::{Address, Admit, UNREACHABLE};
     pub use crate::table::{OpenShare, Reading, Share, TensorScanExec};
 }

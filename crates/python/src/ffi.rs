@@ -73,7 +73,9 @@ impl ScalarUDFImpl for Foreign {
     fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         for at in 0..call.args.len() {
             let column = call.args[at].to_array(call.number_rows)?;
-            let pack = planned_function(PACK).filter(|_| Fit::is(column.data_type()) && self.name() != PACK);
+            let pack = (Fit::is(column.data_type()) && self.name() != PACK)
+                .then_some(PACK)
+                .and_then(planned_function);
             // Packed models are told apart by their digests, which is quicker than comparing them.
             if (at > 0 || pack.is_some())
                 && *column.data_type() != DataType::BinaryView

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch, UInt64Array};
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
 use datafusion::catalog::streaming::StreamingTable;
 use datafusion::error::Result;
@@ -62,18 +62,12 @@ impl Held {
 
     /// Adds a column that counts the rows.
     pub fn with_row_numbers(self) -> Self {
-        let fields = self.schema.fields().iter().cloned().chain([Field::new(
-            kronfusion::frontend::ROW_NUMBER,
-            DataType::UInt64,
-            false,
-        )
-        .into()]);
         let read = move |rows: Range<usize>| {
             let numbers = UInt64Array::from_iter_values(rows.clone().map(|row| row as u64));
             Ok([(self.read)(rows)?, vec![Arc::new(numbers)]].concat())
         };
         Self {
-            schema: Arc::new(Schema::new(fields.collect_vec())),
+            schema: kronfusion::frontend::numbered(&self.schema),
             batches: self.batches,
             read: Arc::new(read),
         }

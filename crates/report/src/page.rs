@@ -74,7 +74,9 @@ impl Report {
     /// Draws the `groups`, and says that `left_out` more exist.
     pub fn new(title: &str, groups: &[Group], left_out: usize) -> Result<Self> {
         let sections = sections(groups).map_err(|error| Error::Input(format!("a figure failed: {error}")))?;
-        let caution = summary::unequal_penalties(groups.iter().map(|group| &group.fit));
+        let caution = summary::unequal_penalties(
+            &groups.iter().filter_map(|group| group.fit.rho.clone()).collect_vec(),
+        );
         Ok(Self { title: title.into(), sections, left_out, caution })
     }
 

@@ -6,9 +6,8 @@ use kronfusion_core::{Axes, Centring, Fit, Grams, Model};
 /// The edges shown of each mode.
 const EDGES: usize = 5;
 
-/// What to tell the reader of several fits, if they chose different penalties.
-pub fn unequal_penalties<'a>(fits: impl IntoIterator<Item = &'a Fit>) -> Option<String> {
-    let penalties = fits.into_iter().filter_map(|fit| fit.rho.as_ref()).collect_vec();
+/// What to tell the reader of several fits, if their `penalties` differ.
+pub fn unequal_penalties(penalties: &[Vec<f64>]) -> Option<String> {
     let largest = |mode: usize| {
         penalties.iter().filter_map(|rho| rho.get(mode)).fold(0.0, |most, &rho| f64::max(most, rho))
     };

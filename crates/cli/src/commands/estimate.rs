@@ -138,8 +138,8 @@ struct Report {
     /// Prints the whole result, in place of the summary.
     printer: Option<Printer>,
     summaries: Vec<String>,
-    /// Those that have a summary, without their models.
-    fits: Vec<Fit>,
+    /// Those of the fits that have a summary.
+    penalties: Vec<Vec<f64>>,
     groups: usize,
     problems: Vec<String>,
 }
@@ -164,7 +164,7 @@ impl Report {
                 let text = match problems {
                     Some(_) => Fit::from_row(results, row).map(|fit| {
                         let text = fit.as_ref().map(summary::fit);
-                        self.fits.extend(fit.map(|fit| Fit { model: Err(String::new()), ..fit }));
+                        self.penalties.extend(fit.and_then(|fit| fit.rho));
                         text
                     }),
                     None => Grams::from_row(results, row).map(|grams| grams.as_ref().map(summary::grams)),
@@ -185,7 +185,8 @@ impl Report {
             _ if self.groups == 0 => self.summaries.push("there are no groups\n".into()),
             _ => {}
         }
-        self.summaries.extend(summary::unequal_penalties(&self.fits).map(|note| format!("note: {note}\n")));
+        self.summaries
+            .extend(summary::unequal_penalties(&self.penalties).map(|note| format!("note: {note}\n")));
         self.printer.map_or_else(
             || print::text(print::visible(&self.summaries.join("\n")).as_bytes()),
             Printer::finish,

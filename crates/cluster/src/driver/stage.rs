@@ -18,7 +18,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode};
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -31,7 +31,7 @@ use datafusion::physical_plan::{
 };
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use kronfusion::execution::{Behaviour, Rows, TensorScanExec, Traces, Wrapper};
+use kronfusion::execution::{Behaviour, Rows, TensorScanExec, Traces, Wrapper, holds_left};
 
 use super::Cluster;
 use super::scan::Scan;
@@ -113,14 +113,10 @@ fn is_stage(node: &Plan) -> bool {
 /// Whether a node is a join that holds its whole left side, and need not know which of those rows found a match.
 fn broadcasts(node: &Plan) -> bool {
     use JoinType::{Inner, Right, RightAnti, RightMark, RightSemi};
-    let kind = match (node.downcast_ref::<HashJoinExec>(), node.downcast_ref::<NestedLoopJoinExec>()) {
-        (Some(join), _) if *join.partition_mode() == PartitionMode::CollectLeft && !join.null_aware => {
-            join.join_type()
-        }
-        (_, Some(join)) => join.join_type(),
-        _ => return node.is::<CrossJoinExec>(),
-    };
-    matches!(kind, Inner | Right | RightSemi | RightAnti | RightMark)
+    let by_row = |kind: &JoinType| matches!(kind, Inner | Right | RightSemi | RightAnti | RightMark);
+    holds_left(node)
+        && node.downcast_ref::<HashJoinExec>().is_none_or(|join| !join.null_aware && by_row(join.join_type()))
+        && node.downcast_ref::<NestedLoopJoinExec>().is_none_or(|join| by_row(join.join_type()))
 }
 
 /// The rows of `input` that a node with a `LIMIT` could keep.

@@ -20,8 +20,8 @@ use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, execute_
 use datafusion::prelude::SessionContext;
 use futures::future::try_join_all;
 use futures::{FutureExt, TryStreamExt};
-use kronfusion::execution::{Share, TensorPlans, scans};
-use kronfusion_udfs::execution::{Estimator, WorkerShare};
+use kronfusion::execution::{Share, TensorPlans, has_estimator, scans};
+use kronfusion_udfs::execution::WorkerShare;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::Sender;
 
@@ -131,7 +131,7 @@ impl Host {
 /// Merges the statistics of all threads, so that a worker sends each group's once.
 fn with_one_state(stage: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
     let large = |partial: &&AggregateExec| {
-        partial.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>())
+        has_estimator(partial)
             && partial.aggr_expr().iter().all(|call| call.order_bys().is_empty())
             && stage.output_partitioning().partition_count() > 1
     };

@@ -9,24 +9,22 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::work_table::WorkTableExec;
 use datafusion::physical_plan::{ExecutionPlan, collect};
 use futures::{StreamExt, TryStreamExt, stream};
-use kronfusion_udfs::execution::{Estimator, Run, RunSlot};
+use kronfusion_udfs::execution::{Run, RunSlot};
 use tokio::sync::Mutex;
 
-use super::{Behaviour, Wrapper};
+use super::{Behaviour, Wrapper, has_estimator};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
 /// Whether the rows of a plan are the groups of an estimator.
 fn gives_models(plan: &Plan) -> bool {
-    let fits =
-        |node: &AggregateExec| node.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>());
-    plan.downcast_ref().is_some_and(fits) || matches!(plan.children()[..], [input] if gives_models(input))
+    plan.downcast_ref().is_some_and(has_estimator)
+        || matches!(plan.children()[..], [input] if gives_models(input))
 }
 
 /// Makes the models the side of a join that is held, and the samples the side that streams.
@@ -67,17 +65,23 @@ fn with_models_left(node: &Plan) -> Result<Option<Plan>> {
     .transpose()
 }
 
-/// The join with its models fitted only once, however often the samples are scanned. `None` for any other node.
-pub(super) fn fitting_once(node: &Plan, slot: &RunSlot) -> Result<Option<Plan>> {
-    let holds_left = node.is::<CrossJoinExec>()
+/// Whether a node is a join that holds its whole left side.
+pub fn holds_left(node: &Plan) -> bool {
+    node.is::<CrossJoinExec>()
         || node.is::<NestedLoopJoinExec>()
         || node
             .downcast_ref::<HashJoinExec>()
-            .is_some_and(|join| *join.partition_mode() == PartitionMode::CollectLeft);
+            .is_some_and(|join| *join.partition_mode() == PartitionMode::CollectLeft)
+}
+
+/// The join with its models fitted only once, however often the samples are scanned. `None` for any other node.
+pub(super) fn fitting_once(node: &Plan, slot: &RunSlot) -> Result<Option<Plan>> {
     match node.children()[..] {
         // A recursive query changes its work table within one run.
         [left, right]
-            if holds_left && gives_models(left) && !left.exists(|node| Ok(node.is::<WorkTableExec>()))? =>
+            if holds_left(node)
+                && gives_models(left)
+                && !left.exists(|node| Ok(node.is::<WorkTableExec>()))? =>
         {
             let once = Wrapper::around(Arc::clone(left), Once { slot: slot.clone(), rows: Arc::default() });
             datafusion::physical_plan::replace_children_if_necessary(

@@ -25,6 +25,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::Itertools;
 pub(crate) use joins::HoldModels;
+pub use joins::holds_left;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
 pub use locate::Rows;
 pub use rescan::Traces;
@@ -78,8 +79,7 @@ impl PhysicalOptimizerRule for TensorPlans {
                 });
             };
             bound = true;
-            grouped |= !aggregate.group_expr().is_empty()
-                && aggregate.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>());
+            grouped |= !aggregate.group_expr().is_empty() && has_estimator(aggregate);
             let raw = aggregate.mode().input_mode() == AggregateInputMode::Raw;
             let untagged = aggregate
                 .aggr_expr()
@@ -132,6 +132,11 @@ fn first_stage(plan: &Arc<dyn ExecutionPlan>) -> Result<&AggregateExec> {
         .filter_map(|node| node.downcast_ref::<AggregateExec>())
         .find(|stage| stage.mode().input_mode() == AggregateInputMode::Raw)
         .ok_or_else(|| internal_datafusion_err!("an aggregate has no first stage"))
+}
+
+/// Whether any call of an aggregate is an estimator.
+pub fn has_estimator(aggregate: &AggregateExec) -> bool {
+    aggregate.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>())
 }
 
 fn is_ours(call: &AggregateFunctionExpr) -> bool {

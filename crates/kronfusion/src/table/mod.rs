@@ -35,6 +35,12 @@ use crate::store::Object;
 /// The name of a column that counts rows from 0, and is none of the user's.
 pub const ROW_NUMBER: &str = "kronfusion row";
 
+/// The columns of a table, and then [`ROW_NUMBER`].
+pub fn numbered(schema: &Schema) -> SchemaRef {
+    let numbers = Field::new(ROW_NUMBER, DataType::UInt64, false);
+    Arc::new(Schema::new(schema.fields().iter().cloned().chain([numbers.into()]).collect_vec()))
+}
+
 /// Reads Parquet files, folders, globs or URLs with the fast scan, through the context's object stores.
 pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> Result<DataFrame> {
     ctx.read_table(Arc::new(ParquetTable::open(&ctx.runtime_env(), inputs).await?))
@@ -76,17 +82,7 @@ impl ParquetTable {
     /// Adds a column that counts the rows through all files, by which a result can be put in their order.
     #[doc(hidden)]
     pub fn with_row_numbers(self) -> Self {
-        let fields =
-            self.schema
-                .fields()
-                .iter()
-                .cloned()
-                .chain([Field::new(ROW_NUMBER, DataType::UInt64, false).into()]);
-        Self {
-            row_numbers: Some(self.schema.fields().len()),
-            schema: Arc::new(Schema::new(fields.collect_vec())),
-            ..self
-        }
+        Self { row_numbers: Some(self.schema.fields().len()), schema: numbered(&self.schema), ..self }
     }
 
     /// The number of files.

@@ -20,10 +20,11 @@ use super::cursor::{Origin, Reading};
 use super::part::Part;
 
 /// The row groups of a part that its partition values and its statistics do not rule out.
-pub(super) fn prune(part: &Part, reading: &Reading, origins: &[Origin]) -> Result<Vec<usize>> {
+pub(super) fn prune(part: &Part, reading: &Reading) -> Result<Vec<usize>> {
     let (schema, groups) = (part.metadata.schema(), part.metadata.metadata().row_groups());
-    let mut conditions = Vec::new();
-    for condition in reading.filter.iter().flat_map(split_conjunction) {
+    let Some(filter) = &reading.filter else { return Ok((0..groups.len()).collect()) };
+    let (origins, mut conditions) = (reading.origins(part)?.1, Vec::new());
+    for condition in split_conjunction(filter) {
         // Statistics are in the file's type, and leave out NaN, which SQL orders above every number.
         let comparable = |column: &Column| match (
             &origins[column.index()],

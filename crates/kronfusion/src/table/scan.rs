@@ -63,7 +63,7 @@ impl TensorScanExec {
     pub(super) fn new(name: &str, parts: &[Part], reading: Reading, config: &SessionConfig) -> Result<Self> {
         let (mut pieces, mut rows_before) = (Vec::new(), 0);
         for part in parts {
-            let row_groups = prune(part, &reading, &reading.origins(part)?.1)?;
+            let row_groups = prune(part, &reading)?;
             pieces.push(Piece { part: part.clone(), row_groups, rows_before });
             rows_before += part.rows();
         }
