@@ -38,7 +38,7 @@ pub mod frontend {
     pub use kronfusion_arrow::{Hints, Layout, Order};
 
     pub use crate::input::{Candidate, Columns, Input, Selected, Table};
-    pub use crate::models::{ModelFile, describe_key};
+    pub use crate::models::{ModelFile, describe_key, sorted_by_keys};
     pub use crate::statements::{cause, execute};
     pub use crate::store::Output;
     pub use crate::table::{ROW_NUMBER, numbered};

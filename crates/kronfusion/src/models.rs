@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use datafusion::arrow::compute::concat_batches;
-use datafusion::arrow::datatypes::UInt64Type;
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
+use datafusion::arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take_record_batch};
 use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
@@ -14,7 +13,6 @@ use kronfusion_arrow::stored::Stored;
 use kronfusion_core::Fit;
 
 use crate::ParquetTable;
-use crate::frontend::ROW_NUMBER;
 
 /// The rows of a file with one column of models. Its other columns are their keys.
 #[derive(Debug, Clone)]
@@ -27,7 +25,7 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
-    /// Reads the rows that meet a condition in SQL, or all of them, in their order.
+    /// Reads the rows that meet a condition in SQL, or all of them, in the order of their keys.
     pub async fn read(ctx: &SessionContext, path: &str, filter: Option<&str>) -> Result<Self> {
         let table = ParquetTable::open(&ctx.runtime_env(), &[path]).await?.with_row_numbers();
         let mut frame = ctx.read_table(Arc::new(table))?;
@@ -41,10 +39,8 @@ impl ModelFile {
         if let Some(filter) = filter {
             frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
         }
-        // Threads give their batches in any order.
-        let mut batches = frame.collect().await?;
-        batches.sort_by_key(|batch| batch[ROW_NUMBER].as_primitive::<UInt64Type>().values().first().copied());
-        let mut keys = concat_batches(&schema, &batches)?;
+        // A GROUP BY writes its rows in any order. The row number, which comes last, settles ties.
+        let mut keys = sorted_by_keys(&concat_batches(&schema, &frame.collect().await?)?, at)?;
         keys.remove_column(keys.num_columns() - 1);
         if keys.num_rows() == 0 {
             return exec_err!(
@@ -59,6 +55,13 @@ impl ModelFile {
     pub fn fit(&self, row: usize) -> Result<Option<Fit>> {
         Fit::from_row(&self.models, row).map_err(|error| exec_datafusion_err!("{}: {error}", self.name))
     }
+}
+
+/// Sorts results by all their columns but the one at `result`.
+pub fn sorted_by_keys(rows: &RecordBatch, result: usize) -> Result<RecordBatch> {
+    let keys = rows.columns().iter().enumerate().filter(|&(at, _)| at != result);
+    let keys = keys.map(|(_, key)| SortColumn { values: Arc::clone(key), options: None }).collect_vec();
+    Ok(take_record_batch(rows, &lexsort_to_indices(&keys, None)?)?)
 }
 
 /// A row of keys in words, as in `site = north, day = 2`.

@@ -38,7 +38,8 @@ def test_groups_problems_and_hostile_text(browser):
     x = draw((20, 6), 401)[:, np.random.default_rng(0).permutation(20)]
     keys = {"<i>site": ["</h2>north"] * 200 + ["south"] * 200 + ["tiny"]}
     kronfusion.write_parquet(x, "x.parquet", names=["<u>channel", "time"], labels=[HOSTILE, range(6)], keys=keys)
-    kronfusion.sql("""COPY (SELECT "<i>site", flip_flop(x) AS model FROM 'x.parquet' GROUP BY 1) TO 'models.parquet'""")
+    backwards = """SELECT "<i>site", flip_flop(x) AS model FROM 'x.parquet' GROUP BY 1 ORDER BY 1 DESC"""
+    kronfusion.sql(f"COPY ({backwards}) TO 'models.parquet'")
     run("report", "models.parquet", "--output", "report.html", "--title", "</title><s>")
     page = opened(browser, "report.html")
 

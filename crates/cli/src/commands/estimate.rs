@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
-use datafusion::arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take_record_batch};
+use datafusion::arrow::compute::concat_batches;
 use datafusion::common::{config_datafusion_err, config_err, exec_err};
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
@@ -11,7 +11,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::prelude::SessionContext;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use kronfusion::frontend::{Selected, describe_key};
+use kronfusion::frontend::{Selected, describe_key, sorted_by_keys};
 use kronfusion::{Fit, Grams, Method, ParquetTable, Stored, expr_fn};
 use kronfusion_core::Options;
 use kronfusion_report::summary::{self, plural};
@@ -119,10 +119,7 @@ async fn in_key_order(mut batches: SendableRecordBatchStream) -> Result<Sendable
     while schema.fields().len() > 1 && bytes <= SORTED_BYTES {
         let Some(batch) = batches.try_next().await? else {
             let all = concat_batches(&schema, &std::mem::take(&mut held))?;
-            let keys = all.columns()[..all.num_columns() - 1]
-                .iter()
-                .map(|key| SortColumn { values: Arc::clone(key), options: None });
-            let sorted = take_record_batch(&all, &lexsort_to_indices(&keys.collect_vec(), None)?)?;
+            let sorted = sorted_by_keys(&all, all.num_columns() - 1)?;
             return Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream::iter([Ok(sorted)]))));
         };
         bytes += batch.get_array_memory_size();
