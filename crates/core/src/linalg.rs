@@ -135,6 +135,27 @@ pub(crate) fn cholesky(mut matrix: Matrix) -> Option<Matrix> {
     diagonal(&matrix).iter().all(|entry| entry.is_normal()).then_some(matrix)
 }
 
+/// Turns the Cholesky factor of a matrix into that of the matrix without one index.
+pub(crate) fn remove_from_cholesky(lower: &mut Matrix, index: usize) {
+    let d = lower.nrows();
+    let mut lost = lower.col_as_slice(index)[index + 1..].to_vec();
+    (0..index).for_each(|j| lower.col_as_slice_mut(j).copy_within(index + 1.., index));
+    // Rotations fold the lost column into the later ones, which move up and to the left.
+    for (done, j) in (index..d - 1).enumerate() {
+        let (left, right) = lower.split_at_col_mut(j + 1);
+        let (to, from) =
+            (left.col_mut(j).subrows_mut(j, d - 1 - j), right.as_ref().col(0).subrows(j + 1, d - 1 - j));
+        let length = from[0].hypot(lost[done]);
+        let (cos, sin) = (from[0] / length, lost[done] / length);
+        faer::zip!(to, from, ColMut::from_slice_mut(&mut lost[done..])).for_each(
+            |faer::unzip!(to, from, lost)| {
+                (*to, *lost) = (cos * from + sin * *lost, cos * *lost - sin * from)
+            },
+        );
+    }
+    lower.truncate(d - 1, d - 1);
+}
+
 /// L⁻¹ for a lower-triangular L.
 pub(crate) fn invert_lower(lower: &Matrix) -> Matrix {
     let d = lower.nrows();

@@ -223,10 +223,11 @@ impl Iteration {
     }
 
     fn update(&mut self, mode: usize, job: &Job) -> Result<()> {
-        let trace = self.traces[mode].take();
+        let (trace, before) = (self.traces[mode].take(), self.residual());
         self.forget();
         if let Some(trace) = trace {
-            let residual = self.rule.update(&self.axes, mode, &trace, &mut self.roots[mode], job)?;
+            let residual =
+                self.rule.update(&self.axes, mode, (&trace, before), &mut self.roots[mode], job)?;
             // Only the inverse leaves the mean square as it was, and so the model known without another pass.
             let known = matches!(self.rule, Rule::Inverse(_)) || self.roots.len() > 1;
             self.residuals[mode] = known.then_some(residual);
@@ -309,9 +310,10 @@ impl Iteration {
                 Err(error) => return Err(error),
             }
         }
+        let before = self.residual();
         for (mode, trace) in self.traces.iter().enumerate() {
             if let Some(trace) = trace {
-                self.rule.update(&self.axes, mode, trace, &mut self.roots[mode], job)?;
+                self.rule.update(&self.axes, mode, (trace, before), &mut self.roots[mode], job)?;
             }
         }
         self.forget();

@@ -63,12 +63,12 @@ impl Rule {
         }
     }
 
-    /// Updates one mode's root. Returns the residual that it then has.
+    /// Updates one mode's root, given its partial trace and its residual. Returns the residual that it then has.
     pub fn update(
         &mut self,
         axes: &Axes,
         mode: usize,
-        trace: &Matrix,
+        (trace, residual): (&Matrix, f64),
         root: &mut Matrix,
         job: &Job,
     ) -> Result<f64> {
@@ -86,7 +86,7 @@ impl Rule {
                 Ok(0.0)
             }
             Self::Lasso(lasso) => {
-                let residual = lasso.update(mode, trace, root, job)?;
+                let residual = lasso.update(mode, trace, residual, root, job)?;
                 *root = whitener::root(&lasso.factors[mode]).ok_or_else(diverged)?;
                 Ok(residual)
             }
@@ -174,9 +174,18 @@ impl Lasso {
         Ok(problem.evaluate(vec![factor])?.residual)
     }
 
-    fn update(&mut self, mode: usize, trace: &Matrix, root: &Matrix, job: &Job) -> Result<f64> {
+    fn update(
+        &mut self,
+        mode: usize,
+        trace: &Matrix,
+        residual: f64,
+        root: &Matrix,
+        job: &Job,
+    ) -> Result<f64> {
         let (problem, factor, deviations) = self.problem(mode, trace, root)?;
-        let solution = problem.solve(Some(vec![factor]), self.options.tol / 4.0, None, job)?;
+        // The other modes will move this one again, by a share of how far it moves now.
+        let tol = (0.02 * residual.min(1.0)).max(self.options.tol / 4.0);
+        let solution = problem.solve(Some(vec![factor]), tol, None, job)?;
         let scales = deviations.iter().map(|deviation| deviation.recip()).collect_vec();
         self.factors[mode] = linalg::scaled(&solution.point.factors[0], &scales);
         Ok(solution.point.residual)

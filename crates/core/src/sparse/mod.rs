@@ -11,6 +11,9 @@ pub(crate) use self::penalty::{Choice, near, reachable};
 use crate::linalg::{self, Matrix};
 use crate::{Fit, Grams, Job, Kind, Method, Model, Options, Result, Shape};
 
+const SWAMPED: &str = "the modes are so correlated that gemini cannot tell the edges of one from the effect of the \
+                       others; use tlasso, which whitens them";
+
 /// The memory that the sparse estimators need for a shape.
 pub fn sparse_solver_bytes(shape: &Shape) -> usize {
     crate::teralasso::solver_bytes(shape)
@@ -44,8 +47,13 @@ pub fn teralasso_path(grams: &Grams, options: &Options, job: &Job) -> Result<Vec
 /// Fits a sparse product model by the graphical lasso on the correlations of each mode Gram.
 pub fn gemini(grams: &Grams, options: &Options, job: &Job) -> Result<Fit> {
     estimate(Method::Gemini, grams, options, job, || {
-        let family = Family::of_correlations(&grams.axes, grams.n, &grams.grams, &independence(grams))?;
-        let (choice, solved) = family.choose(options, job)?;
+        let independence = independence(grams);
+        let family = Family::of_correlations(&grams.axes, grams.n, &grams.grams, &independence)?;
+        let (mut choice, solved) = family.choose(options, job)?;
+        let swamped = |(&rho, &share): (&f64, &f64)| rho >= 1.0 && share < 0.5;
+        if !choice.path.is_empty() && choice.rho.iter().zip(&independence).any(swamped) {
+            choice.note = Some(SWAMPED.into());
+        }
         let restore = |(factor, gram): (&Matrix, &Matrix)| {
             let scales = linalg::diagonal(gram).iter().map(|v| (grams.variance() / v).sqrt()).collect_vec();
             linalg::scaled(factor, &scales)

@@ -112,7 +112,10 @@ impl Family {
             };
             let (behind, leader_edges) =
                 (path.len() - 1 - *leader, path[*leader].edges.iter().sum::<usize>());
-            if behind >= 3 || behind >= 1 && multiple < 1.5 && total > leader_edges + leader_edges / 4 + 5 {
+            // On correlated data the graph may shrink for a while, and the score then improve again.
+            if behind >= 3 && total > leader_edges
+                || behind >= 1 && multiple < 1.5 && total > leader_edges + leader_edges / 4 + 5
+            {
                 break None;
             }
             if total > most_edges {

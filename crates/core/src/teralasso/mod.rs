@@ -10,7 +10,7 @@
 //!
 //! So Newton's method runs for as long as it makes good progress, ADMM takes over when it does not, and the
 //! proximal method starts once ADMM has spent as much as it is likely to cost. With one mode, [`columns`]
-//! often finds the solution before any of them.
+//! finds any solution but a dense one before them.
 
 mod admm;
 mod columns;
@@ -78,8 +78,13 @@ impl Search<'_> {
     }
 
     fn run(&mut self) -> Result<()> {
-        let start = self.best.factors.clone();
+        columns::descend(self)?;
+        let (start, near) = (self.best.factors.clone(), self.best.residual < 1e-2);
         let mut newton_cost = newton::descend(self, Solver::Iterative(5.0))?;
+        if near {
+            // ADMM would lose such a start, and take as long to come back as it does from afar.
+            newton::descend(self, Solver::Cholesky)?;
+        }
         if self.done() {
             return Ok(());
         }
@@ -112,7 +117,7 @@ impl Search<'_> {
 }
 
 impl Problem {
-    /// Minimises from `start`, or else from what [`columns`] proposes or the best diagonal factors.
+    /// Minimises from `start`, or else from the best diagonal factors.
     ///
     /// It fails if the residual stays above `tol`, unless the caller sets a `limit` on the iterations.
     pub fn solve(
@@ -124,10 +129,6 @@ impl Problem {
     ) -> Result<Solution> {
         self.check_bounded()?;
         let problem = &self.screened();
-        let start = match start {
-            None if limit.is_none() => columns::solve(problem, tol, job)?.map(|factor| vec![factor]),
-            start => start,
-        };
         let best = problem.evaluate(start.map_or_else(|| problem.start(), Ok)?)?;
         let mut search =
             Search { problem, job, tol, limit: limit.unwrap_or(MOST_ITERATIONS), iterations: 0, best };

@@ -37,6 +37,16 @@ fn correlation_residual(factor: &Matrix, gram: &Matrix, rho: f64) -> f64 {
     lasso_residual(factor, &standard(gram), &(Scale(level.recip()) * standard(&covariance)), rho)
 }
 
+/// Neighbours correlate at 0.999, as in a temperature grid.
+fn smooth_field(sizes: &[usize], n: usize) -> Data {
+    let white =
+        Data { shape: Shape::new(sizes.to_vec()).unwrap(), rows: noise(n, sizes.iter().product(), 1) };
+    let blur = |i: usize, j: usize| {
+        (-((i as f64 - j as f64) / 12.0).powi(2)).exp() + if i == j { 0.01 } else { 0.0 }
+    };
+    sizes.iter().enumerate().fold(white, |field, (mode, &d)| field.times(mode, &Mat::from_fn(d, d, blur)))
+}
+
 fn f1(found: &Model, truth: &Model) -> f64 {
     let [found, truth] = [found, truth].map(|model| {
         model.edges(None, usize::MAX).iter().map(|edge| (edge.mode, edge.i, edge.j)).collect_vec()
@@ -85,16 +95,7 @@ proptest! {
 
 #[test]
 fn teralasso_converges_on_smooth_fields_and_without_a_penalty() {
-    // Neighbours correlate at 0.999, as in a temperature grid.
-    let mut field = Data { shape: Shape::new([14, 25]).unwrap(), rows: noise(6, 350, 1) };
-    for (mode, d) in [(0, 14), (1, 25)] {
-        field = field.times(
-            mode,
-            &Mat::from_fn(d, d, |i, j| {
-                (-((i as f64 - j as f64) / 12.0).powi(2)).exp() + if i == j { 0.01 } else { 0.0 }
-            }),
-        );
-    }
+    let field = smooth_field(&[14, 25], 6);
     let grams = field.grams(None);
     let fit = sum_fit(&grams, json!({"rho": 0.005 * grams.variance()}));
     assert!(fit.converged && sum_residual(&field, &fit) < 1.05e-6);
@@ -109,6 +110,25 @@ fn teralasso_converges_on_smooth_fields_and_without_a_penalty() {
             .unwrap_err()
             .contains("mode 2 are linearly dependent")
     );
+}
+
+#[test]
+fn the_graphical_lasso_converges_from_sparse_to_dense_and_on_singular_grams() {
+    for (n, rho) in [5, 40, 400].into_iter().cartesian_product([0.5, 0.05, 0.002]) {
+        for data in [smooth_field(&[90], n), Data::new(&[90], n, 2, 9)] {
+            let grams = data.grams(None);
+            let fit = sum_fit(&grams, json!({"rho": rho * grams.variance()}));
+            assert!(fit.converged && sum_residual(&data, &fit) < 1.05e-6, "n = {n}, rho = {rho}");
+        }
+    }
+}
+
+#[test]
+fn gemini_says_when_the_other_modes_hide_the_edges() {
+    let notes =
+        |data: Data| gemini(&data.grams(None), &Options::default(), &Job::default()).unwrap().notes.concat();
+    assert!(notes(smooth_field(&[7, 8, 9], 1)).contains("use tlasso"));
+    assert!(!notes(Data::new(&[7, 8], 30, 1, 1)).contains("use tlasso"));
 }
 
 #[test]
