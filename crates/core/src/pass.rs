@@ -1,15 +1,17 @@
 //! One pass over samples: centre, whiten and sum each block while it is in cache.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use faer::Mat;
 use itertools::Itertools;
+use pulp::Arch;
 use rayon::prelude::*;
 
-use crate::kernel::{self, FibreSums, Offset, Triangle};
+use crate::kernel::{self, FibreSums, Offset, Step, Triangle, lanes};
 use crate::linalg::Matrix;
 use crate::samples::with_values;
-use crate::{Samples, Shape};
+use crate::{Real, Samples, Shape};
 
 /// What one pass over samples does to each mode: multiply its fibres, sum them, both or neither.
 #[derive(Debug, Clone)]
@@ -27,6 +29,8 @@ pub(crate) struct Sums {
     pub cells: Vec<f64>,
     /// Of each cell's square before whitening; empty if not wanted.
     pub squares: Vec<f64>,
+    /// Of the whitened squares of each sample in turn, for [`Pass::norms`] alone.
+    pub norms: Option<Vec<f64>>,
 }
 
 impl Sums {
@@ -42,6 +46,7 @@ impl Sums {
             modes: self.modes.iter().map(|sums| sums.as_ref().map(FibreSums::emptied)).collect(),
             cells: vec![0.0; self.cells.len()],
             squares: vec![0.0; self.squares.len()],
+            norms: None,
         }
     }
 
@@ -79,65 +84,101 @@ impl Pass {
 
     /// Whitens centred samples in place and adds them to `sums`.
     pub fn run(&self, values: &mut [f64], sums: &mut Sums) {
-        let block = kernel::block_samples(&self.shape) * self.shape.cells();
-        let work = self.work(values.len(), sums);
-        fold(values.chunks_mut(block).collect(), work, sums, |block, sums| self.run_block(block, sums));
+        let (block, steps) = (kernel::block_samples(&self.shape) * self.shape.cells(), self.steps(sums));
+        let work = self.work(values.len(), &steps);
+        fold(values.chunks_mut(block).collect(), work, sums, |block, sums| {
+            self.run_block(block, &steps, sums)
+        });
     }
 
     /// Centres and whitens a copy of each block of samples, and adds it to `sums`.
     pub fn stream(&self, batches: &[Samples], offset: Offset<'_>, sums: &mut Sums) {
+        let (rows, steps) = (kernel::block_samples(&self.shape), self.steps(sums));
+        let work = self.work(batches.iter().map(Samples::len).sum::<usize>() * self.shape.cells(), &steps);
+        fold(batches.iter().flat_map(|batch| batch.chunks(rows)).collect(), work, sums, |block, sums| {
+            with_values!(block, |values| self.stream_block(values, offset, &steps, sums))
+        });
+    }
+
+    /// The sum of squares of each centred sample, after multiplying these modes only.
+    pub fn norms(&self, samples: &Samples, offset: Offset<'_>, modes: Range<usize>) -> Vec<f64> {
+        let steps = modes.map(|mode| Step { mode, triangle: self.triangles[mode].as_ref(), summed: false });
+        let (steps, lanes) = (steps.collect_vec(), lanes::count(&self.shape).unwrap_or(1));
+        let mut sums = Sums { norms: Some(Vec::with_capacity(samples.len() + lanes)), ..Sums::default() };
+        for mut block in samples.chunks(kernel::block_samples(&self.shape)) {
+            // With every lane filled, a sample's norm does not depend, to the last bit, on its place in a batch.
+            if !block.len().is_multiple_of(lanes) {
+                block = block
+                    .take(&(0..block.len()).cycle().take(block.len().next_multiple_of(lanes)).collect_vec());
+            }
+            with_values!(block, |values| self.stream_block(values, offset, &steps, &mut sums));
+        }
+        sums.norms.into_iter().flatten().take(samples.len()).collect()
+    }
+
+    fn stream_block<T: Real>(&self, values: &[T], offset: Offset<'_>, steps: &[Step<'_>], sums: &mut Sums) {
         thread_local!(static BLOCK: Cell<Vec<f64>> = Cell::default());
         /// The most values that a thread keeps allocated between calls.
         const KEPT: usize = 1 << 18;
 
-        let (rows, cells) = (kernel::block_samples(&self.shape), self.shape.cells());
-        let work = self.work(batches.iter().map(Samples::len).sum::<usize>() * cells, sums);
-        fold(batches.iter().flat_map(|batch| batch.chunks(rows)).collect(), work, sums, |samples, sums| {
-            let (mut buffer, len) = (BLOCK.take(), samples.len() * cells);
-            if buffer.len() < len + 7 {
-                buffer = vec![0.0; len + 7];
+        let (shape, p) = (&self.shape, self.shape.cells());
+        let lanes = lanes::count(shape).filter(|_| sums.squares.is_empty());
+        let (together, values) =
+            values.split_at(lanes.map_or(0, |lanes| values.len() - values.len() % (lanes * p)));
+        if !together.is_empty() {
+            Arch::new().dispatch(lanes::Visit { values: together, shape, offset, steps, sums });
+        }
+        if values.is_empty() {
+            return;
+        }
+        let (mut buffer, len) = (BLOCK.take(), values.len());
+        if buffer.len() < len + 7 {
+            buffer = vec![0.0; len + 7];
+        }
+        let start = buffer.as_ptr().align_offset(64).min(7);
+        let block = &mut buffer[start..start + len];
+        match offset {
+            Offset::Cells(origin) if !sums.cells.is_empty() => {
+                kernel::centre_and_sum(values, origin, block, &mut sums.cells)
             }
-            let start = buffer.as_ptr().align_offset(64).min(7);
-            let block = &mut buffer[start..start + len];
-            with_values!(samples, |values| match offset {
-                Offset::Cells(origin) if !sums.cells.is_empty() =>
-                    kernel::centre_and_sum(values, origin, block, &mut sums.cells),
-                _ => kernel::centre(values, offset, block),
-            });
-            if !sums.squares.is_empty() {
-                kernel::add_squares(block, &mut sums.squares);
-            }
-            self.run_block(block, sums);
-            if len <= KEPT {
-                BLOCK.set(buffer);
-            }
-        });
+            _ => kernel::centre(values, offset, block),
+        }
+        if !sums.squares.is_empty() {
+            kernel::add_squares(block, &mut sums.squares);
+        }
+        self.run_block(block, steps, sums);
+        sums.norms.iter_mut().for_each(|norms| norms.extend(block.chunks(p).map(|x| kernel::dot(x, x))));
+        if len <= KEPT {
+            BLOCK.set(buffer);
+        }
     }
 
-    /// Multiplies one mode only.
-    pub fn multiply(&self, block: &mut [f64], mode: usize) {
-        kernel::visit_mode(block, &self.shape, mode, self.triangles[mode].as_ref(), None);
-    }
-
-    fn run_block(&self, block: &mut [f64], sums: &mut Sums) {
+    /// The last mode to be whitened is summed in the same step, while its fibres are in cache.
+    fn steps(&self, sums: &Sums) -> Vec<Step<'_>> {
         let last = self.triangles.iter().rposition(Option::is_some);
-        for (mode, triangle) in self.triangles.iter().enumerate().filter(|(_, triangle)| triangle.is_some()) {
-            // The last mode to be whitened is summed while its fibres are still in the panel.
-            let sums = sums.modes.get_mut(mode).and_then(Option::as_mut).filter(|_| Some(mode) == last);
-            kernel::visit_mode(block, &self.shape, mode, triangle.as_ref(), sums);
-        }
-        for (mode, sums) in sums.modes.iter_mut().enumerate() {
-            if sums.is_some() && Some(mode) != last {
-                kernel::visit_mode(block, &self.shape, mode, None, sums.as_mut());
-            }
+        let wanted = |mode: usize| sums.modes.get(mode).is_some_and(Option::is_some);
+        let products = self.triangles.iter().positions(Option::is_some).map(|mode| Step {
+            mode,
+            triangle: self.triangles[mode].as_ref(),
+            summed: Some(mode) == last && wanted(mode),
+        });
+        let others = (0..self.triangles.len()).filter(|&mode| wanted(mode) && Some(mode) != last);
+        products.chain(others.map(|mode| Step { mode, triangle: None, summed: true })).collect()
+    }
+
+    fn run_block(&self, block: &mut [f64], steps: &[Step<'_>], sums: &mut Sums) {
+        for &Step { mode, triangle, summed } in steps {
+            let sums = sums.modes.get_mut(mode).and_then(Option::as_mut).filter(|_| summed);
+            kernel::visit_mode(block, &self.shape, mode, triangle, sums);
         }
     }
 
-    fn work(&self, values: usize, sums: &Sums) -> usize {
-        let summed = |k: usize| sums.modes.get(k).is_some_and(Option::is_some);
-        let visits = |k: usize| usize::from(self.triangles[k].is_some()) + usize::from(summed(k));
-        let modes = self.shape.sizes().iter().enumerate();
-        values * modes.map(|(k, &d)| visits(k) * kernel::cost_per_value(d)).fold(16, usize::saturating_add)
+    fn work(&self, values: usize, steps: &[Step<'_>]) -> usize {
+        let cost = |step: &Step<'_>| {
+            let kernels = usize::from(step.triangle.is_some()) + usize::from(step.summed);
+            kernels * kernel::cost_per_value(self.shape.sizes()[step.mode])
+        };
+        values * steps.iter().map(cost).fold(16, usize::saturating_add)
     }
 }
 

@@ -1,11 +1,13 @@
 //! Vector kernels over blocks of samples, with the instruction set chosen at run time.
 //!
-//! Work on one mode goes through a [panel](panel::Panel): a few hundred fibres copied side by side, so that
-//! each vector lane holds one fibre. Every mode then looks the same to the two arithmetic kernels,
-//! whatever its size and stride, and no tensor is ever unfolded whole.
+//! The two arithmetic kernels take [`Fibres`], of which each vector lane holds one. Every mode then looks the
+//! same to them, whatever its size and stride, and no tensor is ever unfolded whole. Small samples get there
+//! by one copy for all modes, a sample to a [lane](lanes). Large ones go through a [panel] for each mode.
 
 mod cells;
+mod fibres;
 mod gram;
+pub(crate) mod lanes;
 mod panel;
 mod triangle;
 
@@ -16,6 +18,7 @@ use rayon::prelude::*;
 
 pub use cells::Real;
 pub(crate) use cells::{Offset, add_squares, all_finite, axpy, centre, centre_and_sum, dot, vectorised};
+use fibres::Fibres;
 pub(crate) use gram::FibreSums;
 use panel::{Panel, Piece};
 pub(crate) use triangle::Triangle;
@@ -38,7 +41,15 @@ pub(crate) fn cost_per_value(d: usize) -> usize {
 /// How many samples to convert at a time: enough to fill a panel of each mode, few enough to stay in cache.
 pub(crate) fn block_samples(shape: &Shape) -> usize {
     let widest = shape.sizes().iter().map(|&d| d * panel::WIDTH).max().unwrap_or(0);
-    widest.max(1 << 13).div_ceil(shape.cells())
+    widest.max(1 << 13).div_ceil(shape.cells()).next_multiple_of(lanes::count(shape).unwrap_or(1))
+}
+
+/// What to do to the fibres of one mode: multiply them in place, and then add them to its sums.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Step<'a> {
+    pub mode: usize,
+    pub triangle: Option<&'a Triangle>,
+    pub summed: bool,
 }
 
 /// Multiplies every fibre of a mode by `triangle`, in place, and then adds the fibres to `sums`.
@@ -88,13 +99,13 @@ impl WithSimd for Visit<'_, '_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        let (rows, fibres) = self.panel.gather(simd, &self.piece, self.d);
+        let (rows, count) = self.panel.gather(simd, &self.piece, self.d);
         if let Some(triangle) = self.triangle {
-            triangle.multiply(simd, rows, fibres);
+            triangle.multiply(simd, &mut panel::fibres(rows, count));
             panel::scatter(simd, rows, &mut self.piece);
         }
         if let Some(sums) = self.sums {
-            sums.update(simd, rows, fibres);
+            sums.update(simd, &panel::fibres(rows, count));
         }
     }
 }
@@ -102,12 +113,13 @@ impl WithSimd for Visit<'_, '_> {
 #[cfg(test)]
 mod tests {
     use faer::Mat;
-    use itertools::iproduct;
+    use itertools::{Itertools, iproduct};
 
     use super::*;
+    use crate::pass::Sums;
 
     /// Checks both kernels against plain loops, at one vector width.
-    fn check<S: Simd>(simd: S) {
+    fn check_panels<S: Simd>(simd: S) {
         for (d, stride) in
             iproduct!([1, 2, 3, 4, 5, 6, 7, 11, 13, 16, 29, 140, 330], [1, 2, 3, 4, 7, 32, 301])
         {
@@ -128,6 +140,50 @@ mod tests {
             assert!((sums.gram(1.0) - &gram).norm_max() < 1e-12 * gram.norm_max(), "Gram at {d}, {stride}");
             assert!((0..d).all(|i| (sums.totals()[i] - expected.row(i).sum()).abs() < 1e-9));
         }
+    }
+
+    /// Checks samples in lanes against the same samples through panels.
+    fn check_lanes<S: Simd>(simd: S) {
+        for sizes in [&[5][..], &[4, 6], &[3, 8], &[1, 7, 1], &[2, 3, 16], &[13, 5, 3], &[9, 40], &[1, 128]] {
+            let (shape, n) = (&Shape::new(sizes.iter().copied()).unwrap(), 24);
+            let values: Vec<f32> = (0..n * shape.cells()).map(|i| (i as f32 * 0.7).sin()).collect();
+            let origin: Vec<f64> = (0..shape.cells()).map(|i| i as f64 / 9.0).collect();
+            let root = |&d: &usize| Triangle::new(&Mat::from_fn(d, d, |i, j| ((i * 3 + j) as f64).cos()));
+            let triangles: Vec<_> = sizes.iter().map(root).collect();
+            let step = |(mode, triangle)| Step { mode, triangle: Some(triangle), summed: true };
+            let steps = &triangles.iter().enumerate().map(step).collect::<Vec<_>>();
+            for offset in [Offset::Level(0.3), Offset::Cells(&origin)] {
+                let mut sums = Sums::of_modes(shape, |_| true, true);
+                (sums.cells, sums.norms) = (vec![0.0; shape.cells()], Some(Vec::new()));
+                let (mut block, mut expected) = (vec![0.0; values.len()], sums.clone());
+                simd.vectorize(lanes::Visit { values: &values, shape, offset, steps, sums: &mut sums });
+
+                let close = |a: &[f64], b: &[f64]| {
+                    a.iter().zip_eq(b).all(|(a, b)| (a - b).abs() < 1e-11 * (1.0 + b.abs()))
+                };
+                centre(&values, offset, &mut block);
+                block.chunks(shape.cells()).for_each(|sample| axpy(1.0, sample, &mut expected.cells));
+                assert!(close(&sums.cells, &expected.cells), "cells of {shape}");
+                for (mode, (found, expected)) in
+                    sums.modes.iter().flatten().zip(&mut expected.modes).enumerate()
+                {
+                    visit_mode(&mut block, shape, mode, Some(&triangles[mode]), expected.as_mut());
+                    let gram = expected.as_ref().unwrap().gram(1.0);
+                    assert!(
+                        (found.gram(1.0) - &gram).norm_max() < 1e-12 * gram.norm_max(),
+                        "Gram of {shape}"
+                    );
+                    assert!(close(found.totals(), expected.as_ref().unwrap().totals()), "totals of {shape}");
+                }
+                let norms: Vec<_> = block.chunks(shape.cells()).map(|x| dot(x, x)).collect();
+                assert!(close(&sums.norms.unwrap(), &norms), "norms of {shape}");
+            }
+        }
+    }
+
+    fn check<S: Simd>(simd: S) {
+        check_panels(simd);
+        check_lanes(simd);
     }
 
     #[test]

@@ -4,42 +4,37 @@
 //! inlined would be compiled without the vector instructions of its caller.
 #![allow(clippy::needless_range_loop)]
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use itertools::Either;
 use pulp::Simd;
+
+use super::Fibres;
 
 /// The most fibres in a panel. Anything from 128 to 512 is as fast.
 pub(super) const WIDTH: usize = 256;
 
 /// One index of a mode, across the fibres of a panel. The extra cache line keeps rows in different cache sets.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(super) struct Row(Lines);
-
-type Lines = [[f64; 8]; WIDTH / 8 + 1];
+pub(super) struct Row([f64; WIDTH], [f64; 8]);
 
 impl Row {
     #[inline(always)]
     pub fn lanes<T: Pod>(&self) -> &[T] {
-        cast_slice(&self.0)
+        cast_slice(std::slice::from_ref(self))
     }
 
     #[inline(always)]
     pub fn lanes_mut<T: Pod>(&mut self) -> &mut [T] {
-        cast_slice_mut(&mut self.0)
+        cast_slice_mut(std::slice::from_mut(self))
     }
 }
 
-/// The rows as a matrix with one column per fibre.
-pub(super) fn as_matrix(rows: &[Row], fibres: usize) -> faer::MatRef<'_, f64> {
-    let stride = (size_of::<Row>() / size_of::<f64>()) as isize;
-    assert!(fibres <= WIDTH);
-    // SAFETY: `Row` is `repr(C)` and holds `stride` initialised values, with no padding between rows.
-    // The view lets faer's blocked product, which is the faster on large modes, read the panel in place.
-    #[allow(unsafe_code)]
-    unsafe {
-        faer::MatRef::from_raw_parts(rows.as_ptr().cast(), rows.len(), fibres, stride, 1)
-    }
+/// The first `count` fibres of these rows.
+#[inline(always)]
+pub(super) fn fibres<S: Simd>(rows: &mut [Row], count: usize) -> Fibres<'_, S, usize> {
+    let (stride, starts) = (size_of::<Row>() / size_of::<S::f64s>(), count.div_ceil(S::F64_LANES));
+    Fibres { d: rows.len(), vectors: cast_slice_mut(rows), stride, starts }
 }
 
 /// A panel's worth of a block.
@@ -72,11 +67,11 @@ pub(super) fn pieces(block: &mut [f64], d: usize, stride: usize) -> impl Iterato
 pub(super) struct Panel(Vec<Row>);
 
 impl Panel {
-    /// Copies a piece in. Returns the rows and the number of fibres, after which two vectors are zero.
+    /// Copies a piece in. Returns the rows and the number of fibres, whose last vector is filled with zeros.
     #[inline(always)]
     pub fn gather<S: Simd>(&mut self, simd: S, piece: &Piece<'_>, d: usize) -> (&mut [Row], usize) {
         if self.0.len() < d {
-            self.0.resize(d, Row([[0.0; 8]; _]));
+            self.0.resize(d, Row::zeroed());
         }
         let rows = &mut self.0[..d];
         let fibres = match piece {
@@ -102,7 +97,7 @@ impl Panel {
                 runs[0].len()
             }
         };
-        let padded = fibres.next_multiple_of(2 * S::F64_LANES);
+        let padded = fibres.next_multiple_of(S::F64_LANES);
         if padded > fibres {
             for row in rows.iter_mut() {
                 row.lanes_mut()[fibres..padded].fill(0.0);
@@ -156,7 +151,7 @@ fn copy(from: &[f64], to: &mut [f64]) {
 
 /// The first index of each group of four that covers `0..d`. The last group may overlap the one before.
 #[inline(always)]
-fn quad(group: usize, d: usize) -> usize {
+pub(super) fn quad(group: usize, d: usize) -> usize {
     (4 * group).min(d - 4)
 }
 

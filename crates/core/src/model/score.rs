@@ -14,49 +14,25 @@ use crate::samples::with_values;
 use crate::{Result, Samples, ensure, grid};
 
 impl Model {
-    /// Calls `each` with successive blocks of whole samples, less the mean.
-    fn centred_blocks(
-        &self,
-        samples: &Samples,
-        mut each: impl FnMut(&mut [f64]) -> Result<()>,
-    ) -> Result<()> {
+    fn expect_shape_of(&self, samples: &Samples) -> Result<()> {
         let (ours, theirs) = (self.shape(), samples.shape());
         ensure!(ours == theirs, Input, "the samples have shape {theirs}, but the model has shape {ours}");
-        let rows = kernel::block_samples(ours);
-        let mut buffer = vec![0.0; rows.min(samples.len()) * ours.cells()];
-        samples.chunks(rows).try_for_each(|chunk| {
-            let block = &mut buffer[..chunk.len() * ours.cells()];
-            with_values!(chunk, |values| kernel::centre(values, Offset::of(&self.mean), block));
-            each(block)
-        })
+        Ok(())
     }
 
     /// (x − μ)ᵀ Ω (x − μ) for each sample.
     pub fn squared_distances(&self, samples: &Samples) -> Result<Vec<f64>> {
-        let (shape, pass) = (self.shape(), self.roots()?.pass());
-        let (mut distances, mut copy) = (Vec::with_capacity(samples.len()), Vec::new());
-        self.centred_blocks(samples, |block| {
-            let start = distances.len();
-            distances.resize(start + block.len() / shape.cells(), 0.0);
-            let mut add_squares = |block: &[f64]| {
-                let samples = block.chunks(shape.cells()).zip(&mut distances[start..]);
-                samples.for_each(|(x, distance)| *distance += kernel::dot(x, x));
-            };
-            match self.kind {
-                Kind::Product => {
-                    pass.run(block, &mut Sums::default());
-                    add_squares(block);
-                }
-                // The quadratic form of a Kronecker sum is the sum of those of its factors.
-                Kind::Sum => (0..shape.order()).for_each(|mode| {
-                    block.clone_into(&mut copy);
-                    pass.multiply(&mut copy, mode);
-                    add_squares(&copy);
-                }),
-            }
-            Ok(())
-        })?;
-        Ok(distances)
+        self.expect_shape_of(samples)?;
+        let (pass, order) = (self.roots()?.pass(), self.shape().order());
+        let norms = |modes| pass.norms(samples, Offset::of(&self.mean), modes);
+        Ok(match self.kind {
+            Kind::Product => norms(0..order),
+            // The quadratic form of a Kronecker sum is the sum of those of its factors.
+            Kind::Sum => (1..order).fold(norms(0..1), |mut sums, mode| {
+                sums.iter_mut().zip(norms(mode..mode + 1)).for_each(|(sum, norm)| *sum += norm);
+                sums
+            }),
+        })
     }
 
     /// The log density at the mean. That of a sample is less by half its squared distance.
@@ -67,16 +43,17 @@ impl Model {
 
     /// Ω^½ (x − μ) for each sample, with the symmetric root.
     pub fn whiten(&self, samples: &Samples) -> Result<Vec<f64>> {
-        let mut white = Vec::with_capacity(samples.len() * self.shape().cells());
-        self.centred_blocks(samples, |block| {
+        self.expect_shape_of(samples)?;
+        let shape = self.shape();
+        let mut white = Vec::with_capacity(samples.len() * shape.cells());
+        for samples in samples.chunks(kernel::block_samples(shape)) {
+            let mut block = vec![0.0; samples.len() * shape.cells()];
+            with_values!(samples, |values| kernel::centre(values, Offset::of(&self.mean), &mut block));
             white.extend(match self.kind {
-                Kind::Product => {
-                    grid::multiply_modes(self.shape(), block.to_vec(), self.roots()?.symmetric_roots()?)
-                }
-                Kind::Sum => self.sum_function(block.to_vec(), f64::sqrt)?,
+                Kind::Product => grid::multiply_modes(shape, block, self.roots()?.symmetric_roots()?),
+                Kind::Sum => self.sum_function(block, f64::sqrt)?,
             });
-            Ok(())
-        })?;
+        }
         Ok(white)
     }
 

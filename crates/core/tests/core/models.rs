@@ -41,6 +41,7 @@ proptest! {
         prop_assert!(distance(&Mat::from_fn(5, p, |row, cell| found[row * p + cell]), &white) < 1e-9);
         for (row, squared) in model.squared_distances(&data.samples()).unwrap().into_iter().enumerate() {
             prop_assert!(close(squared, white.row(row).squared_norm_l2()));
+            prop_assert_eq!(model.squared_distances(&data.samples().slice(row..row + 1)).unwrap(), [squared]);
         }
         prop_assert!(close(model.peak_log_density().unwrap(), 0.5 * (log_det(&omega) - p as f64 * std::f64::consts::TAU.ln())));
         for mode in 0..sizes.len() {
