@@ -1,7 +1,6 @@
 //! Anderson acceleration of the triangular roots of a product model.
 
 use faer::Mat;
-use itertools::Itertools;
 
 use crate::anderson::Anderson;
 use crate::kernel::axpy;
@@ -11,33 +10,36 @@ use crate::linalg::{self, Matrix};
 /// R_k, divided by their geometric mean diagonal, with logarithms on the diagonal to keep it positive.
 #[derive(Debug)]
 pub(super) struct Extrapolation {
-    references: Vec<Matrix>,
-    inverses: Vec<Matrix>,
+    /// Each mode that is extrapolated, with R_k and its inverse.
+    references: Vec<(usize, Matrix, Matrix)>,
     /// Where the current step started.
     point: Vec<f64>,
     anderson: Anderson,
 }
 
 impl Extrapolation {
-    /// Starts from these roots.
-    pub fn new(roots: &[Matrix]) -> Self {
-        let point = vec![0.0; roots.iter().map(|root| root.nrows() * (root.nrows() + 1) / 2).sum()];
-        let inverses = roots.iter().map(linalg::invert_lower).collect();
-        Self { references: roots.to_vec(), inverses, point, anderson: Anderson::new(6) }
+    /// Starts from these roots, of which one may be `left_out`.
+    pub fn new(roots: &[Matrix], left_out: Option<usize>) -> Self {
+        let modes = roots.iter().enumerate().filter(|&(mode, _)| Some(mode) != left_out);
+        let point = vec![0.0; modes.clone().map(|(_, root)| root.nrows() * (root.nrows() + 1) / 2).sum()];
+        let references = modes.map(|(mode, root)| (mode, root.clone(), linalg::invert_lower(root))).collect();
+        Self { references, point, anderson: Anderson::new(6) }
     }
 
-    /// Given the roots after a plain step, returns better ones once there is a history to go by.
-    pub fn next(&mut self, stepped: &[Matrix]) -> Option<Vec<Matrix>> {
+    /// Takes the roots after a plain step. If better ones are `wanted`, returns them once there is a history to go by.
+    pub fn next(&mut self, stepped: &[Matrix], wanted: bool) -> Option<Vec<Matrix>> {
         let image = self.coordinates(stepped);
         let mut residual = image.clone();
         axpy(-1.0, &self.point, &mut residual);
-        self.point = self.anderson.next(image, residual);
-        self.anderson.extrapolated().then(|| self.roots())
+        let better = self.anderson.next(image.clone(), residual);
+        self.point = if wanted { better } else { image };
+        (wanted && self.anderson.extrapolated()).then(|| self.roots(stepped.to_vec()))
     }
 
     fn coordinates(&self, roots: &[Matrix]) -> Vec<f64> {
         let mut coordinates = Vec::with_capacity(self.point.len());
-        for (root, inverse) in roots.iter().zip(&self.inverses) {
+        for (mode, _, inverse) in &self.references {
+            let root = &roots[*mode];
             let (relative, d) = (linalg::product(root.as_ref(), inverse.as_ref()), root.nrows());
             let (scale, weight) =
                 ((-linalg::log_det_lower(&relative) / d as f64).exp(), (d as f64).sqrt().recip());
@@ -50,9 +52,9 @@ impl Extrapolation {
         coordinates
     }
 
-    fn roots(&self) -> Vec<Matrix> {
+    fn roots(&self, mut roots: Vec<Matrix>) -> Vec<Matrix> {
         let mut coordinates = self.point.iter();
-        let root = |reference: &Matrix| {
+        for (mode, reference, _) in &self.references {
             let d = reference.nrows();
             let mut relative = Mat::zeros(d, d);
             for j in 0..d {
@@ -60,8 +62,8 @@ impl Extrapolation {
                 below.zip(coordinates.by_ref()).for_each(|(entry, value)| *entry = value * (d as f64).sqrt());
                 relative[(j, j)] = f64::exp(relative[(j, j)]);
             }
-            linalg::product(relative.as_ref(), reference.as_ref())
-        };
-        self.references.iter().map(root).collect_vec()
+            roots[*mode] = linalg::product(relative.as_ref(), reference.as_ref());
+        }
+        roots
     }
 }

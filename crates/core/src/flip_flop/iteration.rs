@@ -59,6 +59,8 @@ pub(super) struct Iteration {
     next: usize,
     /// A test to run on the first partial traces, and the roots to go on from after it.
     opening: Option<(Option<Noise>, Option<Vec<Matrix>>)>,
+    /// Whether any sweep has gained little.
+    slow: bool,
     extrapolation: Option<Extrapolation>,
     fallback: Option<Fallback>,
 }
@@ -84,6 +86,7 @@ impl Iteration {
             first,
             next: first,
             opening: None,
+            slow: false,
             extrapolation: None,
             fallback: None,
         }
@@ -243,8 +246,15 @@ impl Iteration {
 
     fn worse_than(&self, fallback: &Fallback) -> bool {
         // Near the end the objective moves by less than its rounding, so the residual has a say too.
-        let lower = matches!(self.rule, Rule::Inverse(_)) && self.objective() <= fallback.objective + 1e-10;
+        let lower = matches!(self.rule, Rule::Inverse(_))
+            && self.objective() + self.coming_gain() <= fallback.objective + 1e-10;
         !(lower || self.residual() < fallback.residual) || !self.scale.is_normal()
+    }
+
+    /// How the next step of a sweep will change the objective. An extrapolation counts on that step.
+    fn coming_gain(&self) -> f64 {
+        let trace = self.traces[self.next].clone().filter(|_| matches!(self.schedule, Schedule::Sweeps));
+        trace.and_then(linalg::cholesky).map_or(0.0, |root| model::log_scale(&root))
     }
 
     fn remember(&mut self, residual: f64) {
@@ -262,14 +272,14 @@ impl Iteration {
         {
             return;
         }
+        // Where plain sweeps are quick, extrapolating would only cost a step. Their history serves if they slow down.
+        self.slow |= self.rate() > 0.05;
         let Some(extrapolation) = &mut self.extrapolation else {
-            // Where plain sweeps are quick, extrapolating would only cost time.
-            if self.rate() > 0.05 {
-                self.extrapolation = Some(Extrapolation::new(&self.roots));
-            }
+            // The next step replaces the first mode's root, whatever that is.
+            self.extrapolation = Some(Extrapolation::new(&self.roots, Some(self.first)));
             return;
         };
-        if let Some(roots) = extrapolation.next(&self.roots).filter(|_| residual > 3.0 * self.limits.tol) {
+        if let Some(roots) = extrapolation.next(&self.roots, self.slow && residual > 3.0 * self.limits.tol) {
             self.remember(0.0);
             self.roots = roots;
             self.forget();
@@ -281,9 +291,10 @@ impl Iteration {
         let near = self.residual() < 0.3 && matches!(self.rule, Rule::Inverse(_));
         let extrapolation = self.extrapolation.take();
         let mut extrapolation =
-            near.then(|| extrapolation.unwrap_or_else(|| Extrapolation::new(&self.roots)));
+            near.then(|| extrapolation.unwrap_or_else(|| Extrapolation::new(&self.roots, None)));
         self.leap(subsample, raw, job)?;
-        if let Some(roots) = extrapolation.as_mut().and_then(|extrapolation| extrapolation.next(&self.roots))
+        if let Some(roots) =
+            extrapolation.as_mut().and_then(|extrapolation| extrapolation.next(&self.roots, true))
         {
             self.roots = roots;
         }
