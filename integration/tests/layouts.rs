@@ -3,9 +3,11 @@
 use std::fs;
 
 use kronfusion_core::Width;
+use parquet::file::metadata::{ColumnChunkMetaDataBuilder, ParquetMetaDataReader, ParquetMetaDataWriter};
+use parquet::file::statistics::Statistics;
 use serde_json::{Value, json};
 
-use crate::support::{Scratch, assert_close, drifting, tensors};
+use crate::support::{Scratch, assert_close, assert_same, drifting, tensors};
 
 /// A folder with 24 samples of 2x3 in `samples.parquet`, and their Grams.
 fn samples() -> (Scratch, Value) {
@@ -177,4 +179,57 @@ fn a_long_table_names_the_sample_at_fault() {
     );
     scratch.fails(1, &format!("grams holed.parquet {flags}"), &["holed.parquet, row", "\"v\"", "null"]);
     assert!(scratch.ok(&format!("grams holed.parquet {flags} --missing drop")).contains("n = 23 (1 dropped"));
+}
+
+#[test]
+fn a_wide_table_is_filtered_grouped_and_scored_by_any_column() {
+    let (scratch, _) = samples();
+    let cells = (1..=6).map(|cell| format!("x[{cell}] AS c{cell}")).collect::<Vec<_>>().join(", ");
+    copy(&scratch, &format!("SELECT id % 2 AS half, {cells}, id FROM $"), "wide.parquet");
+    copy(&scratch, "SELECT id % 2 AS half, x, id FROM $", "tall.parquet");
+    let (wide, tall) =
+        ("wide.parquet --columns 'c*' --shape 2,3 --where 'c4 > 2'", "tall.parquet --where 'x[4] > 2'");
+    scratch.ok("fit tall.parquet --group-by half --output models.parquet");
+    for (command, flags) in [("grams", "--group-by half"), ("score", "--model models.parquet")] {
+        let [found, expected] = [wide, tall].map(|input| scratch.json(&format!("{command} {input} {flags}")));
+        assert!((2..24).contains(&expected.len()));
+        assert_same(&found.into(), &expected.into(), 1e-12, command);
+    }
+    copy(
+        &scratch,
+        "SELECT c1, CASE WHEN id != 6 THEN c2 END AS c2 FROM 'wide.parquet' ORDER BY id",
+        "holed.parquet",
+    );
+    scratch.fails(
+        1,
+        "grams holed.parquet --columns 'c*'",
+        &["holed.parquet, row 7", "c1 to c2", "null cell"],
+    );
+}
+
+/// Rewrites what a footer says of each column chunk.
+fn edit_footer(
+    scratch: &Scratch,
+    name: &str,
+    edit: impl Fn(ColumnChunkMetaDataBuilder) -> ColumnChunkMetaDataBuilder,
+) {
+    let file = fs::OpenOptions::new().read(true).append(true).open(scratch.path(name)).unwrap();
+    let mut footer = ParquetMetaDataReader::new().parse_and_finish(&file).unwrap().into_builder();
+    let mut groups = footer.take_row_groups();
+    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()) {
+        *chunk = edit(chunk.clone().into_builder()).build().unwrap();
+    }
+    ParquetMetaDataWriter::new(file, &footer.set_row_groups(groups).build()).finish().unwrap();
+}
+
+#[test]
+fn the_footers_of_old_writers_lose_no_row() {
+    let (scratch, expected) = samples();
+    edit_footer(&scratch, "samples.parquet", |chunk| chunk.set_dictionary_page_offset(Some(0)));
+    assert_close(&scratch.json("grams samples.parquet")[0]["grams"]["gram"], &expected, 1e-12);
+
+    copy(&scratch, "SELECT unnest(['a', 'z', 'é']) AS name", "names.parquet");
+    let signed = Statistics::byte_array(Some("é".into()), Some("z".into()), None, Some(0), true);
+    edit_footer(&scratch, "names.parquet", |chunk| chunk.set_statistics(signed.clone()));
+    assert_eq!(scratch.sql("SELECT name FROM 'names.parquet' WHERE name = 'a'"), [json!({"name": "a"})]);
 }

@@ -45,32 +45,62 @@ pub async fn s3(root: &Path, public: bool) -> SocketAddr {
     .await
 }
 
-/// Spoils one request in five: with a 503, a reset or a reply that is cut off, in turn.
-pub async fn unreliable(upstream: SocketAddr, phase: usize) -> SocketAddr {
-    serve(move |number, client| relay(upstream, (number + phase) % 15, client)).await
+/// What a proxy does to a request.
+pub enum Fault {
+    Status(&'static str),
+    Reset,
+    CutOff,
 }
 
-async fn relay(upstream: SocketAddr, turn: usize, client: TcpStream) -> std::io::Result<()> {
+/// Spoils one request in five: with a 503, a reset or a reply that is cut off, in turn.
+pub async fn unreliable(upstream: SocketAddr, phase: usize) -> SocketAddr {
+    let fault = move |number: usize, _: &str| match (number + phase) % 15 {
+        0 => Some(Fault::Status("503 Slow Down")),
+        5 => Some(Fault::Reset),
+        10 => Some(Fault::CutOff),
+        _ => None,
+    };
+    proxy(upstream, fault).await
+}
+
+/// Chooses a fault for each request, by its number and its head.
+pub async fn proxy(
+    upstream: SocketAddr,
+    fault: impl Fn(usize, &str) -> Option<Fault> + Clone + Send + 'static,
+) -> SocketAddr {
+    serve(move |number, client| {
+        let fault = fault.clone();
+        relay(upstream, client, move |head| fault(number, head))
+    })
+    .await
+}
+
+async fn relay(
+    upstream: SocketAddr,
+    client: TcpStream,
+    fault: impl FnOnce(&str) -> Option<Fault>,
+) -> std::io::Result<()> {
     let (mut client, mut head) = (BufReader::new(client), String::new());
     while client.read_line(&mut head).await? > 2 {}
-    match turn {
-        0 => {
-            return client
-                .write_all(b"HTTP/1.1 503 Slow Down\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
-                .await;
+    let length =
+        head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+    let (fault, mut body) = (fault(&head), vec![0; length]);
+    client.read_exact(&mut body).await?;
+    match fault {
+        Some(Fault::Status(status)) => {
+            let reply = format!("HTTP/1.1 {status}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
+            return client.write_all(reply.as_bytes()).await;
         }
-        5 => return client.get_ref().set_zero_linger(),
+        Some(Fault::Reset) => return client.get_ref().set_zero_linger(),
         _ => {}
     }
     // One request a connection, so that each has its turn.
     let mut server = TcpStream::connect(upstream).await?;
     server.write_all(head.replacen("\r\n", "\r\nconnection: close\r\n", 1).as_bytes()).await?;
-    let length =
-        head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
-    tokio::io::copy(&mut (&mut client).take(length), &mut server).await?;
+    server.write_all(&body).await?;
     let mut reply = Vec::new();
     server.read_to_end(&mut reply).await?;
-    client.write_all(&reply[..if turn == 10 { reply.len() * 3 / 4 } else { reply.len() }]).await
+    client.write_all(&reply[..if fault.is_some() { reply.len() * 3 / 4 } else { reply.len() }]).await
 }
 
 /// Passes bytes on and counts them. Past its budget it holds them, as a dead link would.

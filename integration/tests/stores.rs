@@ -1,11 +1,13 @@
 //! Object stores, against servers on loopback with static credentials.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use kronfusion_core::Width;
 use tokio::runtime::Runtime;
 
-use crate::servers::{self, KEY, SECRET};
+use crate::servers::{self, Fault, KEY, SECRET};
 use crate::support::{Scratch, assert_close, drifting, tensors};
 
 pub fn s3_environment(endpoint: SocketAddr, secret: &str) -> Vec<(&'static str, String)> {
@@ -53,6 +55,29 @@ fn s3_gives_what_the_disk_gives_through_faults_too() {
     scratch.fails(1, "grams s3://lab/eeg -o s3://lab/out/0.parquet", &["exists already"]);
     scratch.ok("sql \"COPY (SELECT 1 AS a) TO 's3://lab/out/0.parquet'\" --overwrite");
     assert_eq!(scratch.sql("SELECT a FROM 's3://lab/out/0.parquet'")[0]["a"], 1);
+}
+
+#[test]
+fn a_store_without_conditional_writes_takes_an_output_and_keeps_it() {
+    let (mut scratch, runtime, address) = bucket(false);
+    let old = |_, head: &str| head.contains("if-none-match").then_some(Fault::Status("501 Not Implemented"));
+    scratch.environment = s3_environment(runtime.block_on(servers::proxy(address, old)), SECRET);
+    scratch.ok("grams s3://lab/eeg/day=2 -o s3://lab/grams.parquet");
+    scratch.fails(1, "grams s3://lab/eeg -o s3://lab/grams.parquet", &["exists already"]);
+    assert_eq!(scratch.json("grams s3://lab/grams.parquet")[0]["grams"]["n"], 70);
+}
+
+#[test]
+fn a_read_that_always_fails_is_retried_by_one_layer_only() {
+    let ((mut scratch, runtime, address), reads) = (bucket(false), Arc::new(AtomicUsize::new(0)));
+    let counter = Arc::clone(&reads);
+    let busy = move |_, head: &str| {
+        let fault = head.contains("range: bytes").then_some(Fault::Status("503 Slow Down"));
+        fault.inspect(|_| _ = counter.fetch_add(1, Relaxed))
+    };
+    scratch.environment = s3_environment(runtime.block_on(servers::proxy(address, busy)), SECRET);
+    scratch.fails(1, "grams s3://lab/eeg/day=2/a.parquet", &["s3://lab/eeg/day=2/a.parquet", "503"]);
+    assert_eq!(reads.load(Relaxed), 11);
 }
 
 #[test]

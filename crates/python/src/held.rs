@@ -14,11 +14,10 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::stream;
 use itertools::Itertools;
+use kronfusion::frontend::BATCH_BYTES;
 use kronfusion_arrow::{Hints, Layout};
 use kronfusion_core::Missing;
 
-/// A batch should still be in cache when it is accumulated, unless one row is larger.
-const BATCH_BYTES: usize = 1 << 20;
 const BATCH_ROWS: usize = 8192;
 
 type Read = dyn Fn(Range<usize>) -> Result<Vec<ArrayRef>> + Send + Sync;

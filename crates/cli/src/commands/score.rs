@@ -1,5 +1,7 @@
 //! `score`: how well a model explains each sample.
 
+use std::collections::HashSet;
+
 use datafusion::error::Result;
 use datafusion::logical_expr::Expr;
 use datafusion::prelude::{SessionContext, ident, lit};
@@ -23,6 +25,7 @@ pub async fn run(ctx: &SessionContext, flags: &Score, running: &Running) -> Resu
     let Selected { frame, samples, keys, sources } =
         flags.source.input(&models.keys)?.select(ctx, &table.into()).await?;
 
+    let sources: HashSet<_> = sources.into_iter().collect();
     let names = frame.schema().fields().iter().map(|field| field.name().clone());
     let kept = names.filter(|name| !sources.contains(name) && !SCORES.contains(&name.as_str())).collect_vec();
     let columns = |names: &[String]| names.iter().map(ident).collect_vec();

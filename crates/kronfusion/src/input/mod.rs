@@ -4,6 +4,7 @@
 
 mod choice;
 mod long;
+mod wide;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,7 +16,6 @@ use datafusion::common::{config_err, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext, ident};
-use glob::Pattern;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Order};
@@ -23,9 +23,9 @@ use kronfusion_core::Grams;
 use kronfusion_udfs::execution::to_datafusion;
 use kronfusion_udfs::expr_fn;
 use serde_json::json;
+use wide::Stacked;
 
 use crate::ParquetTable;
-use crate::frontend::ROW_NUMBER;
 
 /// A table of any kind, and what messages call it.
 #[derive(Debug, Clone)]
@@ -125,11 +125,16 @@ pub struct Selected {
 impl Input {
     /// Finds the samples in a table. For a long table this reads its index columns.
     pub async fn select(&self, ctx: &SessionContext, table: &Table) -> Result<Selected> {
-        let (schema, mut frame) = (table.schema(), ctx.read_table(Arc::clone(&table.provider))?);
+        let key_names: Vec<_> = self.keys.iter().map(|key| choice::column(table, key)).try_collect()?;
+        let (mut provider, mut stacked) = (Arc::clone(&table.provider), Vec::new());
+        if let Columns::Wide(globs) = &self.columns {
+            let table = Stacked::new(table, globs, &key_names)?;
+            (stacked, provider) = (table.names(), Arc::new(table));
+        }
+        let mut frame = ctx.read_table(provider)?;
         if let Some(filter) = &self.filter {
             frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
         }
-        let key_names: Vec<_> = self.keys.iter().map(|key| choice::column(table, key)).try_collect()?;
         let keys = key_names.iter().map(ident).collect();
         let (values, sources) = match &self.columns {
             Columns::Long { sample, modes, value } => {
@@ -144,32 +149,7 @@ impl Input {
             }
             Columns::Any => choice::only_candidate(table, self)?.into_parts(),
             Columns::Named(name) => choice::named(table, name)?.into_parts(),
-            Columns::Wide(glob) => {
-                let patterns: Vec<_> = glob
-                    .split(',')
-                    .map(Pattern::new)
-                    .try_collect()
-                    .map_err(|error| plan_datafusion_err!("--columns: {error}"))?;
-                let names =
-                    schema.fields().iter().map(|field| field.name()).filter(|name| !key_names.contains(name));
-                let names = names
-                    .filter(|name| {
-                        // pandas stores the index of a filtered frame under such a name.
-                        let own = *name != ROW_NUMBER && !name.starts_with("__index_level_");
-                        patterns
-                            .iter()
-                            .any(|pattern| own && pattern.matches(name) || pattern.as_str() == *name)
-                    })
-                    .cloned()
-                    .collect_vec();
-                if names.is_empty() {
-                    return plan_err!(
-                        "no column of {table} matches '{glob}'; {}",
-                        choice::list_columns(table)
-                    );
-                }
-                (expr_fn::tensor_stack(names.iter().map(ident).collect()), names)
-            }
+            Columns::Wide(_) => (ident(&stacked[stacked.len() - 1]), stacked),
         };
         let field = values.to_field(frame.schema())?.1;
         let samples = self
@@ -199,7 +179,7 @@ impl Input {
             // The names of stacked columns label the first mode.
             Some(axes) if matches!(self.columns, Columns::Wide(_)) => {
                 let mut labels = vec![Vec::new(); axes.shape().order()];
-                labels[0] = sources.to_vec();
+                labels[0] = sources[..sources.len() - 1].to_vec();
                 Ok(expr_fn::tensor(values, axes.shape().sizes(), json!({ "labels": labels })))
             }
             _ => Ok(values),

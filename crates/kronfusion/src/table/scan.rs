@@ -32,7 +32,7 @@ use super::queue::Queue;
 use crate::plan::Placement;
 
 /// The bytes of a batch, unless one row is larger. It should still be in cache when it is accumulated.
-const BATCH_BYTES: usize = 1 << 20;
+pub const BATCH_BYTES: usize = 1 << 20;
 /// A batch of many columns may be this large, so that each column has enough rows to pay for its array.
 const WIDE_BATCH_BYTES: usize = 16 << 20;
 

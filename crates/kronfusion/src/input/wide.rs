@@ -1,0 +1,118 @@
+//! A table with a column for each cell.
+//!
+//! DataFusion finds a column by a search through all names, so a logical plan that names each of 20,000 takes a
+//! minute. Here the columns are stacked in the physical plan, which refers to them by position.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{internal_datafusion_err, plan_datafusion_err, plan_err};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::projection::ProjectionExec;
+use glob::Pattern;
+use itertools::Itertools;
+use kronfusion_udfs::execution::planned_function;
+
+use super::{Table, choice};
+use crate::frontend::ROW_NUMBER;
+
+/// A table with one more column at its end, which is the `tensor_stack` of some of the others.
+#[derive(Debug)]
+pub(super) struct Stacked {
+    table: Arc<dyn TableProvider>,
+    /// Ascending.
+    cells: Vec<usize>,
+    schema: SchemaRef,
+}
+
+impl Stacked {
+    /// Stacks the columns that match a list of globs, but for the `keys`.
+    pub fn new(table: &Table, globs: &str, keys: &[String]) -> Result<Self> {
+        let patterns: Vec<_> = (globs.split(',').map(Pattern::new).try_collect())
+            .map_err(|error| plan_datafusion_err!("--columns: {error}"))?;
+        let is_cell = |name: &String| {
+            // pandas stores the index of a filtered frame under such a name.
+            let own = name != ROW_NUMBER && !name.starts_with("__index_level_");
+            !keys.contains(name)
+                && patterns.iter().any(|glob| own && glob.matches(name) || glob.as_str() == name)
+        };
+        let schema = table.schema();
+        let cells = schema.fields().iter().positions(|field| is_cell(field.name())).collect_vec();
+        let Some((&first, &last)) = cells.first().zip(cells.last()) else {
+            return plan_err!("no column of {table} matches '{globs}'; {}", choice::list_columns(table));
+        };
+        let stacked = stack(&schema, cells.iter().copied())?.return_field(&schema)?;
+        let stacked = stacked.as_ref().clone().with_name(format!(
+            "{} to {}",
+            schema.field(first).name(),
+            schema.field(last).name()
+        ));
+        let fields = schema.fields().iter().cloned().chain([Arc::new(stacked)]).collect_vec();
+        let schema = Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()));
+        Ok(Self { table: Arc::clone(&table.provider), cells, schema })
+    }
+
+    /// The names of the columns that are stacked, and then that of their stack.
+    pub fn names(&self) -> Vec<String> {
+        let columns = self.cells.iter().copied().chain([self.schema.fields().len() - 1]);
+        columns.map(|at| self.schema.field(at).name().clone()).collect()
+    }
+}
+
+fn column(schema: &Schema, at: usize) -> Arc<dyn PhysicalExpr> {
+    Arc::new(Column::new(schema.field(at).name(), at))
+}
+
+fn stack(schema: &Schema, columns: impl Iterator<Item = usize>) -> Result<Arc<dyn PhysicalExpr>> {
+    let (columns, options) = (columns.map(|at| column(schema, at)).collect(), Arc::new(ConfigOptions::new()));
+    let function =
+        planned_function("tensor_stack").ok_or_else(|| internal_datafusion_err!("no tensor_stack"))?;
+    Ok(Arc::new(ScalarFunctionExpr::try_new(function.into(), columns, schema, options)?))
+}
+
+#[async_trait]
+impl TableProvider for Stacked {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        self.table.table_type()
+    }
+
+    /// Filters are on the table's own columns, as nobody else knows of the stack.
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        self.table.supports_filters_pushdown(filters)
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let last = self.schema.fields().len() - 1;
+        let wanted = projection.cloned().unwrap_or_else(|| (0..=last).collect());
+        let needs = |at: &usize| if *at == last { self.cells.clone() } else { vec![*at] };
+        let read = wanted.iter().flat_map(needs).sorted().dedup().collect_vec();
+        let scan = self.table.scan(state, Some(&read), filters, limit).await?;
+        let (schema, place) = (scan.schema(), |at: &usize| read.partition_point(|other| other < at));
+        let output = |at: &usize| {
+            let values = if *at == last {
+                stack(&schema, self.cells.iter().map(place))?
+            } else {
+                column(&schema, place(at))
+            };
+            Ok((values, self.schema.field(*at).name().clone()))
+        };
+        Ok(Arc::new(ProjectionExec::try_new(wanted.iter().map(output).collect::<Result<Vec<_>>>()?, scan)?))
+    }
+}
