@@ -185,10 +185,10 @@ fn a_long_table_names_the_sample_at_fault() {
 fn a_wide_table_is_filtered_grouped_and_scored_by_any_column() {
     let (scratch, _) = samples();
     let cells = (1..=6).map(|cell| format!("x[{cell}] AS c{cell}")).collect::<Vec<_>>().join(", ");
-    copy(&scratch, &format!("SELECT id % 2 AS half, {cells}, id FROM $"), "wide.parquet");
-    copy(&scratch, "SELECT id % 2 AS half, x, id FROM $", "tall.parquet");
+    copy(&scratch, &format!("SELECT id % 2 AS half, {cells}, id, 1 AS \"c1 to c6\" FROM $"), "wide.parquet");
+    copy(&scratch, "SELECT id % 2 AS half, x, id, 1 AS \"c1 to c6\" FROM $", "tall.parquet");
     let (wide, tall) =
-        ("wide.parquet --columns 'c*' --shape 2,3 --where 'c4 > 2'", "tall.parquet --where 'x[4] > 2'");
+        ("wide.parquet --columns 'c?' --shape 2,3 --where 'c4 > 2'", "tall.parquet --where 'x[4] > 2'");
     scratch.ok("fit tall.parquet --group-by half --output models.parquet");
     for (command, flags) in [("grams", "--group-by half"), ("score", "--model models.parquet")] {
         let [found, expected] = [wide, tall].map(|input| scratch.json(&format!("{command} {input} {flags}")));

@@ -87,15 +87,17 @@ impl Family {
         let cut_short = loop {
             let rho = self.units.iter().map(|unit| multiple * unit).collect_vec();
             let rough = (0.1 * linalg::least(&self.units)).max(tol);
-            let solved =
-                match self.solve(&rho, last.as_ref(), if visitor.is_some() { tol } else { rough }, None, job)
-                {
-                    Err(Error::NoEstimate(_)) if best.is_some() => {
-                        break Some("the solver could not fit a denser one");
-                    }
-                    outcome => outcome?,
-                };
-            let (refit, deviance) = self.refit(&solved, refitted.as_ref(), rough, &job.quiet())?;
+            let scored =
+                (self.solve(&rho, last.as_ref(), if visitor.is_some() { tol } else { rough }, None, job))
+                    .and_then(|solved| {
+                        Ok((self.refit(&solved, refitted.as_ref(), rough, &job.quiet())?, solved))
+                    });
+            let ((refit, deviance), solved) = match scored {
+                Err(Error::NoEstimate(_)) if best.is_some() => {
+                    break Some("a denser one could not be fitted");
+                }
+                outcome => outcome?,
+            };
             let (edges, total) = (solved.edges(), solved.edges().iter().sum::<usize>());
             let score = deviance - *baseline.get_or_insert(deviance)
                 + izip!(&edges, &edge_costs).map(|(&edges, cost)| edges as f64 * cost).sum::<f64>();

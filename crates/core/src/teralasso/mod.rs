@@ -79,12 +79,8 @@ impl Search<'_> {
 
     fn run(&mut self) -> Result<()> {
         columns::descend(self)?;
-        let (start, near) = (self.best.factors.clone(), self.best.residual < 1e-2);
+        let start = self.best.factors.clone();
         let mut newton_cost = newton::descend(self, Solver::Iterative(5.0))?;
-        if near {
-            // ADMM would lose such a start, and take as long to come back as it does from afar.
-            newton::descend(self, Solver::Cholesky)?;
-        }
         if self.done() {
             return Ok(());
         }

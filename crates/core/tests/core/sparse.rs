@@ -124,6 +124,17 @@ fn the_graphical_lasso_converges_from_sparse_to_dense_and_on_singular_grams() {
 }
 
 #[test]
+fn a_path_that_reaches_the_complete_graph_of_a_singular_gram_still_gives_a_model() {
+    for (d, n) in [(5, 4), (6, 4), (8, 6)] {
+        let data = smooth_field(&[d], n);
+        let (fit, product) =
+            (sum_fit(&data.grams(None), json!({})), tlasso(&data.samples(), &Options::default()).unwrap());
+        assert!(fit.converged && sum_residual(&data, &fit) < 1.05e-6, "{:?}", fit.model.err());
+        assert!(product.converged, "{:?}", product.model.err());
+    }
+}
+
+#[test]
 fn gemini_says_when_the_other_modes_hide_the_edges() {
     let notes =
         |data: Data| gemini(&data.grams(None), &Options::default(), &Job::default()).unwrap().notes.concat();

@@ -133,7 +133,7 @@ impl Input {
         }
         let mut frame = ctx.read_table(provider)?;
         if let Some(filter) = &self.filter {
-            frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
+            frame = frame.filter(ctx.read_table(Arc::clone(&table.provider))?.parse_sql_expr(filter)?)?;
         }
         let keys = key_names.iter().map(ident).collect();
         let (values, sources) = match &self.columns {

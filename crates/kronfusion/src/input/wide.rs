@@ -48,12 +48,12 @@ impl Stacked {
         let Some((&first, &last)) = cells.first().zip(cells.last()) else {
             return plan_err!("no column of {table} matches '{globs}'; {}", choice::list_columns(table));
         };
-        let stacked = stack(&schema, cells.iter().copied())?.return_field(&schema)?;
-        let stacked = stacked.as_ref().clone().with_name(format!(
-            "{} to {}",
-            schema.field(first).name(),
-            schema.field(last).name()
-        ));
+        let mut name = format!("{} to {}", schema.field(first).name(), schema.field(last).name());
+        while schema.column_with_name(&name).is_some() {
+            name.push('*');
+        }
+        let stacked =
+            stack(&schema, cells.iter().copied())?.return_field(&schema)?.as_ref().clone().with_name(name);
         let fields = schema.fields().iter().cloned().chain([Arc::new(stacked)]).collect_vec();
         let schema = Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()));
         Ok(Self { table: Arc::clone(&table.provider), cells, schema })
