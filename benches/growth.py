@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -31,25 +32,38 @@ def write(bench: Bench, n: int, groups: int = 1, files: int = 1, row_groups: int
     return folder
 
 
+def wide(bench: Bench, columns: int) -> list[object]:
+    """The words for 500 samples with a column for each cell."""
+    x, path = np.random.default_rng(0).standard_normal((columns, 500), np.float32), bench.data / f"{columns}.parquet"
+    pq.write_table(pa.table({f"c{index}": values for index, values in enumerate(x)}), path)
+    return [path, "--columns", "c*", "--shape", f"{columns // 200},20,10"]
+
+
+def mingled(bench: Bench, groups: int) -> list[object]:
+    """The words for groups of 30 samples of 4x5 in no order, and for their models."""
+    random, path, models = np.random.default_rng(0), bench.data / f"mingled-{groups}", bench.data / f"models-{groups}"
+    x = inputs.tensor_column(random.standard_normal((30 * groups, 4, 5), np.float32))
+    pq.write_table(pa.table({"g": random.permutation(30 * groups) % groups, "x": x}), path)
+    bench.once("fit", path, "--group-by", "g", "--output", models)
+    return [path, "--model", models]
+
+
 def tenfold(bench: Bench) -> None:
     header(f"Ten times the work, in {LIMIT}", "more", "from", "seconds", "and ten times", "ratio", "MB resident")
     model = bench.data / "model.parquet"
     bench.once("fit", write(bench, 20_000, files=500), "--output", model)
-    cases: list[tuple[str, int, list[object], list[Path]]] = [
-        ("samples", 200_000, ["fit"], [write(bench, 200_000 * k, row_groups=5 * k) for k in (1, 10)]),
-        ("groups", 2_000, ["fit", "--group-by", "g"], [write(bench, 60_000 * k, 2000 * k, 1, k) for k in (1, 10)]),
-        ("files", 500, ["fit"], [write(bench, 20_000 * k, files=500 * k) for k in (1, 10)]),
-        ("row groups", 2_000, ["fit"], [write(bench, 20_000 * k, row_groups=2000 * k) for k in (1, 10)]),
-        (
-            "scored rows",
-            200_000,
-            ["score", "--model", model],
-            [write(bench, 200_000 * k, row_groups=5 * k) for k in (1, 10)],
-        ),
+    cases: list[tuple[str, int, Callable[[int], list[object]]]] = [
+        ("samples", 200_000, lambda n: ["fit", write(bench, n, row_groups=n // 40_000)]),
+        ("groups", 2_000, lambda n: ["fit", write(bench, 30 * n, n, 1, n // 2000), "--group-by", "g"]),
+        ("files", 500, lambda n: ["fit", write(bench, 40 * n, files=n)]),
+        ("row groups", 2_000, lambda n: ["fit", write(bench, 10 * n, row_groups=n)]),
+        ("columns", 2_000, lambda n: ["grams", *wide(bench, n)]),
+        ("scored rows", 200_000, lambda n: ["score", write(bench, n, row_groups=n // 40_000), "--model", model]),
+        ("scored groups", 2_000, lambda n: ["score", *mingled(bench, n)]),
     ]
-    for name, start, (command, *flags), folders in cases:
-        few, many = (bench.ours(command, folder, *flags, "--memory-limit", LIMIT) for folder in folders)
-        memory = bench.watched(command, folders[1], *flags, "--memory-limit", LIMIT)[1]
+    for name, start, words in cases:
+        small, large = ([*words(n), "--memory-limit", LIMIT] for n in (start, 10 * start))
+        few, many, memory = bench.ours(*small), bench.ours(*large), bench.watched(*large)[1]
         row(name, f"{start:,}", f"{few:.3g}", f"{many:.3g}", f"{many / few:.1f}x", f"{memory:.0f}")
 
 

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StructArray};
@@ -155,30 +155,37 @@ struct Known {
 }
 
 impl ModelCache {
-    /// The packed bytes after which the cache starts again. Factorisations take about twice as much more.
+    /// The bytes of models past which some are forgotten. Factorisations take about twice as much more.
     const CAPACITY: usize = 64 << 20;
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
     /// The model of a packed argument.
     pub fn unpack(&self, packed: &[u8]) -> Result<Arc<Model>> {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let digest = digest(packed);
-        if let Some(model) = known.packed.get(&digest) {
+        if let Some(model) = self.known().packed.get(&digest) {
             return Ok(Arc::clone(model));
         }
-        if known.bytes > Self::CAPACITY {
-            (known.packed, known.bytes) = Default::default();
-        }
         let model = Arc::new(unpack(packed)?);
-        known.bytes += packed.len();
-        known.packed.insert(digest, Arc::clone(&model));
-        Ok(model)
+        let mut known = self.known();
+        let mut quarter = digest % 4;
+        while known.bytes > Self::CAPACITY {
+            // Rows may come in any order, so forgetting all, or the oldest, could mean that none is ever found.
+            known.packed.retain(|other, _| other % 4 != quarter);
+            quarter = (quarter + 1) % 4;
+            known.bytes = known.packed.values().map(|model| bytes_of(model)).sum();
+        }
+        known.bytes += bytes_of(&model);
+        Ok(Arc::clone(known.packed.entry(digest).or_insert(model)))
     }
 
     /// The model of one row of an argument.
     pub fn get(&self, argument: &ColumnarValue, row: usize) -> Result<Option<Arc<Model>>> {
         match argument {
             ColumnarValue::Scalar(ScalarValue::Struct(constant)) => {
-                let constants = &mut self.0.lock().unwrap_or_else(PoisonError::into_inner).constants;
+                let constants = &mut self.known().constants;
                 if let Some((_, model)) = constants.iter().find(|(known, _)| Arc::ptr_eq(known, constant)) {
                     return Ok(Some(Arc::clone(model)));
                 }
@@ -196,4 +203,10 @@ impl ModelCache {
             },
         }
     }
+}
+
+/// About what a model holds, with a label for each index.
+fn bytes_of(model: &Model) -> usize {
+    let factors: usize = model.shape().sizes().iter().map(|d| d * (d + 6)).sum();
+    size_of::<Model>() + size_of::<f64>() * (factors + model.mean().len())
 }

@@ -27,7 +27,7 @@ pub(crate) struct Sums {
     pub modes: Vec<Option<FibreSums>>,
     /// Of each cell before whitening, by [`Pass::stream`] about an origin per cell; empty if not wanted.
     pub cells: Vec<f64>,
-    /// Of each cell's square before whitening; empty if not wanted.
+    /// Of each cell's square, by [`Pass::add_moments`] alone.
     pub squares: Vec<f64>,
     /// Of the whitened squares of each sample in turn, for [`Pass::norms`] alone.
     pub norms: Option<Vec<f64>>,
@@ -100,6 +100,20 @@ impl Pass {
         });
     }
 
+    /// Adds the cells of samples about an origin, and their squares, to `sums`.
+    pub fn add_moments(batches: &[Samples], origin: &[f64], sums: &mut Sums) {
+        let (p, n) = (origin.len(), batches.iter().map(Samples::len).sum::<usize>());
+        let blocks = batches.iter().flat_map(|batch| batch.chunks((1usize << 16).div_ceil(p).max(4)));
+        fold(blocks.collect(), 8 * n * p, sums, |block, sums| {
+            with_values!(block, |values| kernel::add_moments(
+                values,
+                origin,
+                &mut sums.cells,
+                &mut sums.squares
+            ))
+        });
+    }
+
     /// The sum of squares of each centred sample, after multiplying these modes only.
     pub fn norms(&self, samples: &Samples, offset: Offset<'_>, modes: Range<usize>) -> Vec<f64> {
         let steps = modes.map(|mode| Step { mode, triangle: self.triangles[mode].as_ref(), summed: false });
@@ -122,7 +136,7 @@ impl Pass {
         const KEPT: usize = 1 << 18;
 
         let (shape, p) = (&self.shape, self.shape.cells());
-        let lanes = lanes::count(shape).filter(|_| sums.squares.is_empty());
+        let lanes = lanes::count(shape);
         let (together, values) =
             values.split_at(lanes.map_or(0, |lanes| values.len() - values.len() % (lanes * p)));
         if !together.is_empty() {
@@ -142,9 +156,6 @@ impl Pass {
                 kernel::centre_and_sum(values, origin, block, &mut sums.cells)
             }
             _ => kernel::centre(values, offset, block),
-        }
-        if !sums.squares.is_empty() {
-            kernel::add_squares(block, &mut sums.squares);
         }
         self.run_block(block, steps, sums);
         sums.norms.iter_mut().for_each(|norms| norms.extend(block.chunks(p).map(|x| kernel::dot(x, x))));

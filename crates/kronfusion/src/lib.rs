@@ -41,7 +41,7 @@ pub mod frontend {
     pub use crate::models::{ModelFile, describe_key, sorted_by_keys};
     pub use crate::statements::{cause, execute};
     pub use crate::store::Output;
-    pub use crate::table::{BATCH_BYTES, ROW_NUMBER, numbered};
+    pub use crate::table::{ROW_NUMBER, batch_rows, numbered};
 }
 
 /// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.

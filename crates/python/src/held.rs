@@ -14,7 +14,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::stream;
 use itertools::Itertools;
-use kronfusion::frontend::BATCH_BYTES;
+use kronfusion::frontend::batch_rows;
 use kronfusion_arrow::{Hints, Layout};
 use kronfusion_core::Missing;
 
@@ -38,7 +38,7 @@ impl Held {
         row_bytes: usize,
         read: impl Fn(Range<usize>) -> Result<Vec<ArrayRef>> + Send + Sync + 'static,
     ) -> Self {
-        let rows = (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS);
+        let rows = batch_rows(schema.fields().len(), row_bytes).min(BATCH_ROWS);
         let cut = |chunk: Range<usize>| {
             chunk.clone().step_by(rows).map(move |start| start..chunk.end.min(start + rows))
         };

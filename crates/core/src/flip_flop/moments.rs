@@ -1,6 +1,6 @@
 //! What is remembered of all samples once they cannot all be kept.
 
-use crate::kernel::{self, Offset};
+use crate::kernel;
 use crate::linalg::{self, Matrix};
 use crate::pass::{Pass, Sums};
 use crate::{Centring, GramAccumulator, Grams, Result, Samples, Shape, ensure};
@@ -120,7 +120,7 @@ impl Variances {
         }
         self.n += batches.iter().map(|samples| samples.len() as u64).sum::<u64>();
         if self.n > 1 {
-            Pass::plain(first.shape()).stream(batches, Offset::Cells(&self.origin), &mut self.sums);
+            Pass::add_moments(batches, &self.origin, &mut self.sums);
         }
     }
 

@@ -157,9 +157,29 @@ pub(crate) fn centre_and_sum<T: Real>(values: &[T], origin: &[f64], out: &mut [f
     axpy(1.0, &out[paired..], sums);
 }
 
-/// Adds the square of each cell of whole samples to its sum.
-pub(crate) fn add_squares(values: &[f64], sums: &mut [f64]) {
-    vectorised!(for sample in values.chunks_exact(sums.len()) {
-        sums.iter_mut().zip(sample).for_each(|(sum, x)| *sum += x * x);
+/// Adds each cell of whole samples, less the origin, to its sum, and its square to the sum of those.
+pub(crate) fn add_moments<T: Real>(values: &[T], origin: &[f64], sums: &mut [f64], squares: &mut [f64]) {
+    /// Taking `N` samples at a time cuts the traffic to the origin and the sums.
+    #[inline(always)]
+    fn add<T: Real, const N: usize>(values: &[T], origin: &[f64], sums: &mut [f64], squares: &mut [f64]) {
+        let p = origin.len();
+        let (samples, sums, squares) =
+            (std::array::from_fn::<_, N, _>(|at| &values[at * p..][..p]), &mut sums[..p], &mut squares[..p]);
+        for i in 0..p {
+            for sample in samples {
+                let x = sample[i].widen() - origin[i];
+                sums[i] += x;
+                squares[i] += x * x;
+            }
+        }
+    }
+    let fours = values.chunks_exact(4 * origin.len());
+    vectorised!({
+        for sample in fours.remainder().chunks_exact(origin.len()) {
+            add::<T, 1>(sample, origin, sums, squares);
+        }
+        for samples in fours {
+            add::<T, 4>(samples, origin, sums, squares);
+        }
     });
 }

@@ -68,7 +68,6 @@ pub(crate) struct Visit<'a, T> {
     pub shape: &'a Shape,
     pub offset: Offset<'a>,
     pub steps: &'a [Step<'a>],
-    /// The squares of cells are not summed.
     pub sums: &'a mut Sums,
 }
 

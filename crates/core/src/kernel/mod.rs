@@ -17,7 +17,7 @@ use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 pub use cells::Real;
-pub(crate) use cells::{Offset, add_squares, all_finite, axpy, centre, centre_and_sum, dot, vectorised};
+pub(crate) use cells::{Offset, add_moments, all_finite, axpy, centre, centre_and_sum, dot, vectorised};
 use fibres::Fibres;
 pub(crate) use gram::FibreSums;
 use panel::{Panel, Piece};

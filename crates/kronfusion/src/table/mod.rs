@@ -26,7 +26,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::{DataFrame, SessionContext};
 use itertools::Itertools;
 use part::Part;
-pub use scan::{BATCH_BYTES, TensorScanExec};
+pub use scan::{TensorScanExec, batch_rows};
 pub use share::{OpenShare, Share};
 
 pub use self::cursor::Reading;

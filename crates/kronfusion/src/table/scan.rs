@@ -32,9 +32,17 @@ use super::queue::Queue;
 use crate::plan::Placement;
 
 /// The bytes of a batch, unless one row is larger. It should still be in cache when it is accumulated.
-pub const BATCH_BYTES: usize = 1 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 /// A batch of many columns may be this large, so that each column has enough rows to pay for its array.
 const WIDE_BATCH_BYTES: usize = 16 << 20;
+
+/// How many rows make a batch. The kernels take up to eight samples together.
+pub fn batch_rows(columns: usize, row_bytes: usize) -> usize {
+    match (columns << 14).clamp(BATCH_BYTES, WIDE_BATCH_BYTES) / row_bytes.max(1) {
+        rows @ 8.. => (rows + 4) / 8 * 8,
+        rows => rows.max(1),
+    }
+}
 
 /// Some row groups of a file, ascending.
 #[derive(Debug)]
@@ -89,8 +97,7 @@ impl TensorScanExec {
                     pruned += usize::from(rows > 0);
                     continue;
                 }
-                let bytes = (columns.len() << 14).clamp(BATCH_BYTES, WIDE_BATCH_BYTES);
-                let batch_rows = (bytes / selection.row_bytes().max(1)).clamp(1, config.batch_size());
+                let batch_rows = batch_rows(columns.len(), selection.row_bytes()).min(config.batch_size());
                 works.push(Arc::new(Work {
                     object: part.object.clone(),
                     partitions: Arc::clone(&part.partitions),
