@@ -10,6 +10,7 @@ use datafusion::prelude::{SessionContext, ident};
 use itertools::Itertools;
 use kronfusion::expr_fn;
 use kronfusion::frontend::{ROW_NUMBER, Selected};
+use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use crate::model::Model;
@@ -57,15 +58,18 @@ pub async fn in_order(
         (Some(row), Some(sorted)) => sorted.partition_point(|other| other < row),
         (row, _) => row.map_or(at, |&row| row as usize),
     };
-    let (mut out, mut at) = (vec![0.0; count * width], 0);
-    for batch in batches {
+    let mut out = vec![0.0; count * width];
+    let mut places = out.chunks_mut(width).collect_vec();
+    let mut targets = (0..count).map(|at| std::mem::take(&mut places[place(at)]));
+    let batches =
+        batches.into_iter().map(|batch| (targets.by_ref().take(batch.num_rows()).collect_vec(), batch));
+    // Most of the time goes to the first touch of each page, which threads can share.
+    batches.collect_vec().into_par_iter().for_each(|(targets, batch)| {
         let results = batch.column(0);
-        for (row, values) in cells(results).chunks_exact(width).enumerate() {
-            let target = &mut out[place(at + row) * width..][..width];
+        for (row, (values, target)) in cells(results).chunks_exact(width).zip(targets).enumerate() {
             if results.is_valid(row) { target.copy_from_slice(values) } else { target.fill(f64::NAN) }
         }
-        at += batch.num_rows();
-    }
+    });
     Ok(out)
 }
 
