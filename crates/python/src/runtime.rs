@@ -12,10 +12,11 @@ use tokio::runtime::{Builder, Runtime};
 /// How often to look for a signal.
 const TICK: Duration = Duration::from_millis(50);
 
-/// The process that started the threads, and the threads. Like rayon's, they number `RAYON_NUM_THREADS`.
+/// The process that started the threads, and the threads. A solver may block one for each partition, so there is
+/// one more, on which a job can be cancelled.
 static RUNTIME: LazyLock<(u32, std::io::Result<Runtime>)> = LazyLock::new(|| {
     let runtime =
-        Builder::new_multi_thread().worker_threads(rayon::current_num_threads()).enable_all().build();
+        Builder::new_multi_thread().worker_threads(rayon::current_num_threads() + 1).enable_all().build();
     (std::process::id(), runtime)
 });
 

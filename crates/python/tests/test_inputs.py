@@ -178,7 +178,9 @@ def script(text):
     return subprocess.run([sys.executable, "-c", setup + text], capture_output=True, text=True, timeout=120)
 
 
-def test_other_threads_run_and_ctrl_c_stops_a_fit():
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_other_threads_run_and_ctrl_c_stops_a_fit(threads, monkeypatch):
+    monkeypatch.setenv("RAYON_NUM_THREADS", threads)
     ran = script("""
 estimator, samples = kronfusion.TeraLasso(rho=1e-4, tol=1e-15), x(size=(1, 1500, 1500)).cumsum(1).cumsum(2)
 threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
