@@ -98,6 +98,12 @@ impl Shape {
         Ok(counted_from_one as usize - 1)
     }
 
+    /// Fails unless samples of this shape suit a model of that one.
+    pub(crate) fn expect_of_model(&self, model: &Self) -> Result<()> {
+        ensure!(self == model, Input, "the samples have shape {self}, but the model has shape {model}");
+        Ok(())
+    }
+
     /// Fails unless `other` is the same shape.
     pub fn expect(&self, other: &Self) -> Result<()> {
         ensure!(

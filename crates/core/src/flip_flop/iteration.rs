@@ -253,8 +253,8 @@ impl Iteration {
 
     /// How the next step of a sweep will change the objective. An extrapolation counts on that step.
     fn coming_gain(&self) -> f64 {
-        let trace = self.traces[self.next].clone().filter(|_| matches!(self.schedule, Schedule::Sweeps));
-        trace.and_then(linalg::cholesky).map_or(0.0, |root| model::log_scale(&root))
+        let trace = self.traces[self.next].as_ref().filter(|_| matches!(self.schedule, Schedule::Sweeps));
+        trace.cloned().and_then(linalg::cholesky).map_or(0.0, |root| model::log_scale(&root))
     }
 
     fn remember(&mut self, residual: f64) {

@@ -63,7 +63,7 @@ impl Rule {
         }
     }
 
-    /// Updates one mode's root, given its partial trace and its residual. Returns the residual that it then has.
+    /// Updates one mode's root, given its partial trace and the largest residual known. Returns its residual after.
     pub fn update(
         &mut self,
         axes: &Axes,

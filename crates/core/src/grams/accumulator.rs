@@ -38,8 +38,7 @@ impl GramAccumulator {
 
     /// An accumulator of partial traces: the mode Grams of the centred samples after whitening.
     pub fn whitened(axes: Axes, centring: Option<Centring>, whitener: Arc<Whitener>) -> Result<Self> {
-        let (ours, theirs) = (axes.shape(), whitener.pass().shape());
-        ensure!(ours == theirs, Input, "the samples have shape {ours}, but the model has shape {theirs}");
+        axes.shape().expect_of_model(whitener.pass().shape())?;
         Self::with_pass(axes, centring, Arc::clone(whitener.pass()), Some(whitener))
     }
 

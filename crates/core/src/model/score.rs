@@ -11,18 +11,12 @@ use super::{Kind, Model};
 use crate::kernel::{self, Offset};
 use crate::pass::Sums;
 use crate::samples::with_values;
-use crate::{Result, Samples, ensure, grid};
+use crate::{Result, Samples, grid};
 
 impl Model {
-    fn expect_shape_of(&self, samples: &Samples) -> Result<()> {
-        let (ours, theirs) = (self.shape(), samples.shape());
-        ensure!(ours == theirs, Input, "the samples have shape {theirs}, but the model has shape {ours}");
-        Ok(())
-    }
-
     /// (x − μ)ᵀ Ω (x − μ) for each sample.
     pub fn squared_distances(&self, samples: &Samples) -> Result<Vec<f64>> {
-        self.expect_shape_of(samples)?;
+        samples.shape().expect_of_model(self.shape())?;
         let (pass, order) = (self.roots()?.pass(), self.shape().order());
         let norms = |modes| pass.norms(samples, Offset::of(&self.mean), modes);
         Ok(match self.kind {
@@ -43,7 +37,7 @@ impl Model {
 
     /// Ω^½ (x − μ) for each sample, with the symmetric root.
     pub fn whiten(&self, samples: &Samples) -> Result<Vec<f64>> {
-        self.expect_shape_of(samples)?;
+        samples.shape().expect_of_model(self.shape())?;
         let shape = self.shape();
         let mut white = Vec::with_capacity(samples.len() * shape.cells());
         for samples in samples.chunks(kernel::block_samples(shape)) {
