@@ -159,6 +159,7 @@ pub fn numbers(json: &Value) -> Vec<f64> {
 #[track_caller]
 pub fn assert_close(found: &Value, expected: &Value, tolerance: f64) {
     let (found, expected) = (numbers(found), numbers(expected));
+    assert!(found.iter().chain(&expected).all(|x| x.is_finite()), "{found:?} against {expected:?}");
     let largest = expected.iter().fold(0.0, |most: f64, x| most.max(x.abs()));
     let error = found.iter().zip_eq(&expected).fold(0.0, |most: f64, (a, b)| most.max((a - b).abs()));
     assert!(error <= tolerance * largest, "off by {error} in {largest}");

@@ -26,9 +26,13 @@ pub(crate) struct Doc {
 
 impl Doc {
     pub fn build(&self) -> Documentation {
-        let section = DocSection { include: true, label: "Tensor Functions", description: None };
-        Documentation::builder(section, self.description, self.syntax).with_sql_example(self.example).build()
+        documentation(self.syntax, self.description, self.example)
     }
+}
+
+pub(crate) fn documentation(syntax: &str, description: &str, example: &str) -> Documentation {
+    let section = DocSection { include: true, label: "Tensor Functions", description: None };
+    Documentation::builder(section, description, syntax).with_sql_example(example).build()
 }
 
 /// The value of an expression that needs no input.

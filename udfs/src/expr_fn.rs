@@ -5,50 +5,53 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Expr, lit};
+use datafusion::logical_expr::{AggregateUDF, Expr, lit};
 use kronfusion_core::Method;
 use serde_json::Value;
 
-use crate::aggregates::{self, tensor_agg::TensorAgg};
 use crate::arguments::as_text;
+use crate::estimator::Estimator;
 use crate::scalars;
+use crate::tensor_agg::labelled_tensor_agg;
 
 macro_rules! aggregates {
-    ($($name:ident($($argument:ident),+);)+) => {$(
+    ($($name:ident($($argument:ident),+): $method:ident;)+) => {$(
         #[doc = concat!("The aggregate `", stringify!($name), "`.")]
         pub fn $name($($argument: Expr,)+ options: Value) -> Expr {
-            aggregates::$name::SPEC.udaf().call(vec![$($argument,)+ as_text(options)])
+            estimate_with(Method::$method, vec![$($argument),+], options)
         }
     )+};
 }
 
 aggregates! {
-    tensor_grams(samples);
-    partial_traces(samples, model);
-    flip_flop(samples);
-    teralasso(samples);
-    teralasso_path(samples);
-    gemini(samples);
-    tlasso(samples);
+    tensor_grams(samples): Grams;
+    partial_traces(samples, model): PartialTraces;
+    flip_flop(samples): FlipFlop;
+    teralasso(samples): TeraLasso;
+    teralasso_path(samples): TeraLassoPath;
+    gemini(samples): Gemini;
+    tlasso(samples): Tlasso;
 }
 
 /// The aggregate of a method, for a program that chooses one as it runs.
 pub fn estimate(method: Method, samples: Expr, options: Value) -> Expr {
-    aggregates::spec(method).udaf().call(vec![samples, as_text(options)])
+    estimate_with(method, vec![samples], options)
+}
+
+/// The same with all the arguments that come before its options.
+pub fn estimate_with(method: Method, mut arguments: Vec<Expr>, options: Value) -> Expr {
+    arguments.push(as_text(options));
+    AggregateUDF::from(Estimator::new(method)).call(arguments)
 }
 
 /// The aggregate `flip_flop`, from an earlier model.
 pub fn flip_flop_from(samples: Expr, start: Expr, options: Value) -> Expr {
-    aggregates::flip_flop::SPEC.udaf().call(vec![samples, start, as_text(options)])
+    estimate_with(Method::FlipFlop, vec![samples, start], options)
 }
 
 /// The aggregate `tensor_agg`. The values of the `indices` count from 1, as in SQL.
 pub fn tensor_agg(value: Expr, indices: Vec<Expr>, shape: &[usize]) -> Expr {
-    TensorAgg::udaf().call(vec![
-        value,
-        datafusion::functions::core::expr_fn::r#struct(indices),
-        as_text(shape),
-    ])
+    labelled_tensor_agg(value, indices, shape, None)
 }
 
 macro_rules! scalars {

@@ -6,13 +6,11 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StructArray};
-use datafusion::arrow::datatypes::DataType;
-use datafusion::arrow::ipc::reader::StreamReader;
-use datafusion::arrow::ipc::writer::StreamWriter;
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, StructArray};
+use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::{ScalarValue, exec_datafusion_err, exec_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
@@ -20,32 +18,77 @@ use datafusion::logical_expr::{
 };
 use kronfusion_arrow::stored::{Column, Stored};
 use kronfusion_core::{Fit, Model};
+use parking_lot::Mutex;
+
+use crate::error::OrFail;
 
 const DIGEST: usize = 16;
+/// What follows the digest: a model, or the problem of a fit that has none.
+const MODEL: u8 = 0;
+const PROBLEM: u8 = 1;
 
 /// Whether an argument of this type can be a model.
-pub(crate) fn is_model(data_type: &DataType) -> bool {
-    Fit::is(data_type) || matches!(data_type, DataType::BinaryView | DataType::Null)
+pub fn is_model(data_type: &DataType) -> bool {
+    Fit::is(data_type)
+        || matches!(data_type, DataType::BinaryView | DataType::Null)
+        || *data_type == shared_type()
+}
+
+fn shared_field() -> Field {
+    Field::new("packed", DataType::BinaryView, true)
+}
+
+fn shared_type() -> DataType {
+    DataType::Struct(vec![shared_field()].into())
+}
+
+/// A packed model for a scalar subquery to give. DataFusion copies bytes for each batch, but shares a struct.
+pub fn shared_model(packed: ArrayRef) -> ArrayRef {
+    Arc::new(StructArray::from(vec![(Arc::new(shared_field()), packed)]))
+}
+
+fn unshared(array: &ArrayRef) -> &ArrayRef {
+    if *array.data_type() == shared_type() { array.as_struct().column(0) } else { array }
+}
+
+fn fit(array: &ArrayRef, row: usize) -> Result<Option<Fit>> {
+    // The row of a malformed model is no row of the samples.
+    Fit::from_row(array, row).map_err(kronfusion_arrow::Error::into_cause).or_fail()
+}
+
+fn has_problem(problem: &str) -> datafusion::error::DataFusionError {
+    exec_datafusion_err!("the model has a problem: {problem}")
 }
 
 /// The model of one row, or the cause of its problem as an error.
-pub(crate) fn decode(array: &ArrayRef, row: usize) -> Result<Option<Model>> {
-    let fit = match array.as_binary_view_opt() {
-        Some(packed) if packed.is_valid(row) => return unpack(packed.value(row)).map(Some),
-        // The row of a malformed model is no row of the samples.
-        _ => Fit::from_row(array, row).map_err(|error| exec_datafusion_err!("{error}"))?,
-    };
-    fit.map(|fit| fit.model.map_err(|problem| exec_datafusion_err!("the model has a problem: {problem}")))
-        .transpose()
+fn decode(array: &ArrayRef, row: usize) -> Result<Option<Model>> {
+    match unshared(array).as_binary_view_opt() {
+        Some(packed) if packed.is_valid(row) => unpack(packed.value(row)).map(Some),
+        _ => fit(array, row)?.map(|fit| fit.model.map_err(|problem| has_problem(&problem))).transpose(),
+    }
 }
 
-pub(crate) fn unpack(packed: &[u8]) -> Result<Model> {
-    let batch =
-        packed.get(DIGEST..).and_then(|stream| StreamReader::try_new(stream, None).ok()?.next()?.ok());
-    let model = batch
-        .filter(|batch| (batch.num_rows(), batch.num_columns()) == (1, 1))
-        .map(|batch| decode(batch.column(0), 0));
-    model.transpose()?.flatten().map_or_else(|| exec_err!("expected a model, but got bytes"), Ok)
+fn unpack(packed: &[u8]) -> Result<Model> {
+    match packed.get(DIGEST..) {
+        Some([MODEL, model @ ..]) => {
+            Model::decode(model).or_else(|_| exec_err!("expected a model, but got bytes"))
+        }
+        Some([PROBLEM, problem @ ..]) => Err(has_problem(&String::from_utf8_lossy(problem))),
+        _ => exec_err!("expected a model, but got bytes"),
+    }
+}
+
+/// A model, or the problem of a fit, as the bytes that every function takes in its place.
+pub fn pack_model(model: Result<Model, String>) -> Result<Bytes> {
+    let (kind, mut packed) = match model {
+        Ok(model) => (MODEL, model.encode().or_fail()?),
+        Err(problem) => (PROBLEM, problem.into_bytes()),
+    };
+    let halves =
+        [0u8, 1].map(|half| BuildHasherDefault::<DefaultHasher>::default().hash_one((half, &packed)));
+    packed.reserve_exact(DIGEST + 1);
+    packed.splice(..0, halves.into_iter().flat_map(u64::to_le_bytes).chain([kind]));
+    Ok(packed.into())
 }
 
 /// One row of an argument as a packed model.
@@ -53,17 +96,10 @@ pub(crate) fn pack(array: &ArrayRef, row: usize) -> Result<Option<Bytes>> {
     if array.data_type().is_null() || array.is_null(row) {
         return Ok(None);
     }
-    if let Some(mut packed) = Bytes::values(&array.slice(row, 1)) {
+    if let Some(mut packed) = Bytes::values(&unshared(array).slice(row, 1)) {
         return Ok(packed.pop());
     }
-    let batch = RecordBatch::try_from_iter([("model", array.slice(row, 1))])?;
-    let mut writer = StreamWriter::try_new(vec![0; DIGEST], batch.schema_ref())?;
-    writer.write(&batch)?;
-    let mut packed = writer.into_inner()?;
-    let halves = [0u8, 1]
-        .map(|half| BuildHasherDefault::<DefaultHasher>::default().hash_one((half, &packed)).to_le_bytes());
-    packed[..DIGEST].copy_from_slice(halves.as_flattened());
-    Ok(Some(packed.into()))
+    fit(array, row)?.map(|fit| pack_model(fit.model)).transpose()
 }
 
 /// What tells one packed model from another.
@@ -121,7 +157,7 @@ impl ScalarUDFImpl for Pack {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         if let ColumnarValue::Scalar(ScalarValue::Struct(model)) = &call.args[0] {
-            let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut last = self.last.lock();
             let packed = match last.take().filter(|(known, _)| Arc::ptr_eq(known, model)) {
                 Some((_, packed)) => packed,
                 None => pack(&(Arc::clone(model) as _), 0)?,
@@ -155,29 +191,29 @@ struct Known {
 }
 
 impl ModelCache {
-    /// The bytes of models past which some are forgotten. Factorisations take about twice as much more.
+    /// The bytes of models past which some are forgotten.
     const CAPACITY: usize = 64 << 20;
-
-    fn known(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+    /// Threads wait for one of them to unpack a model of more bytes than this, so as not to hold a copy each.
+    const LARGE: usize = 1 << 20;
 
     /// The model of a packed argument.
     pub fn unpack(&self, packed: &[u8]) -> Result<Arc<Model>> {
         let digest = digest(packed);
-        if let Some(model) = self.known().packed.get(&digest) {
+        let known = self.0.lock();
+        if let Some(model) = known.packed.get(&digest) {
             return Ok(Arc::clone(model));
         }
+        let held = Some(known).filter(|_| packed.len() > Self::LARGE);
         let model = Arc::new(unpack(packed)?);
-        let mut known = self.known();
+        let mut known = held.unwrap_or_else(|| self.0.lock());
         let mut quarter = digest % 4;
         while known.bytes > Self::CAPACITY {
             // Rows may come in any order, so forgetting all, or the oldest, could mean that none is ever found.
             known.packed.retain(|other, _| other % 4 != quarter);
             quarter = (quarter + 1) % 4;
-            known.bytes = known.packed.values().map(|model| bytes_of(model)).sum();
+            known.bytes = known.packed.values().map(|model| model.bytes()).sum();
         }
-        known.bytes += bytes_of(&model);
+        known.bytes += model.bytes();
         Ok(Arc::clone(known.packed.entry(digest).or_insert(model)))
     }
 
@@ -185,7 +221,7 @@ impl ModelCache {
     pub fn get(&self, argument: &ColumnarValue, row: usize) -> Result<Option<Arc<Model>>> {
         match argument {
             ColumnarValue::Scalar(ScalarValue::Struct(constant)) => {
-                let constants = &mut self.known().constants;
+                let constants = &mut self.0.lock().constants;
                 if let Some((_, model)) = constants.iter().find(|(known, _)| Arc::ptr_eq(known, constant)) {
                     return Ok(Some(Arc::clone(model)));
                 }
@@ -203,10 +239,4 @@ impl ModelCache {
             },
         }
     }
-}
-
-/// About what a model holds, with a label for each index.
-fn bytes_of(model: &Model) -> usize {
-    let factors: usize = model.shape().sizes().iter().map(|d| d * (d + 6)).sum();
-    size_of::<Model>() + size_of::<f64>() * (factors + model.mean().len())
 }

@@ -85,7 +85,15 @@ fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<()> {
         _ => return Ok(()),
     };
     let tags = branches.iter().filter_map(|branch| Tag::of(&branch.to_field(schema).ok()?.1).ok());
-    check_tags(tags.filter(|tag| *tag != Tag::default()), || expr.schema_name().to_string())
+    let tags = tags.filter(|tag| *tag != Tag::default()).collect_vec();
+    // Our own scans have undone these.
+    if tags.iter().any(|tag| tag.permutation.is_some() || tag.index_steps) {
+        return plan_err!(
+            "{} would drop the tag that says in what order the cells are stored; use tensor(x, shape) inside it",
+            expr.schema_name()
+        );
+    }
+    check_tags(tags.into_iter(), || expr.schema_name().to_string())
 }
 
 fn check_tags(tags: impl Iterator<Item = Tag>, place: impl Fn() -> String) -> Result<()> {

@@ -1,89 +1,42 @@
 //! One execution of a plan, as the accumulators and solvers in it see it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use datafusion::execution::TaskContext;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
-use kronfusion_core::{Job, Monitor, Scans};
-use sysinfo::{MemoryRefreshKind, System};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use kronfusion_core::{Job, Monitor, Plain, Wording};
+use parking_lot::Mutex;
 
-/// The memory of this machine, or of its container if that has less.
-pub fn machine_memory() -> usize {
-    static BYTES: LazyLock<u64> = LazyLock::new(|| {
-        let mut system = System::new();
-        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
-    });
-    // A platform that does not tell has no limit.
-    usize::try_from(*BYTES).ok().filter(|&bytes| bytes > 0).unwrap_or(usize::MAX)
-}
+use crate::Progress;
+use crate::memory::memory_limit;
 
-/// The size of a context's memory pool, or of the machine's memory if the pool has no limit.
-pub fn memory_limit(context: &TaskContext) -> usize {
-    match context.memory_pool().memory_limit() {
-        MemoryLimit::Finite(limit) => limit,
-        _ => machine_memory(),
-    }
-}
-
-/// How far the queries of a session have got. Add one to its `SessionConfig` as an extension, and poll it.
-#[derive(Debug, Default)]
-pub struct Progress {
-    scans: AtomicU64,
-    bytes_read: AtomicU64,
-    bytes_total: AtomicU64,
-    residual: AtomicU64,
-}
-
-impl Progress {
-    /// How many scans of Parquet tables have begun.
-    pub fn scans(&self) -> u64 {
-        self.scans.load(Relaxed)
-    }
-
-    /// The stored bytes that the latest scan has read, and that it has to read in all.
-    pub fn bytes(&self) -> (u64, u64) {
-        (self.bytes_read.load(Relaxed), self.bytes_total.load(Relaxed))
-    }
-
-    /// The latest residual of a solver, once there is one.
-    pub fn residual(&self) -> Option<f64> {
-        Some(f64::from_bits(self.residual.load(Relaxed))).filter(|&residual| residual > 0.0)
-    }
-
-    #[doc(hidden)]
-    pub fn begin_scan(&self, bytes: u64) {
-        self.scans.fetch_add(1, Relaxed);
-        self.bytes_read.store(0, Relaxed);
-        self.bytes_total.store(bytes, Relaxed);
-    }
-
-    #[doc(hidden)]
-    pub fn advance(&self, bytes: u64) {
-        self.bytes_read.fetch_add(bytes, Relaxed);
-    }
-}
-
-/// The share of a table that a worker reads, as an extension of its `SessionConfig`.
+/// Makes estimators keep only a subsample, and scan again for the rest, although memory would hold all samples.
+///
+/// Add it to a `SessionConfig` as an extension, where keeping a sample costs more than reading it again.
 #[derive(Debug, Clone, Copy)]
-pub struct WorkerShare(pub f64);
+pub struct Subsampling {
+    /// The share of a useful subsample to keep for each group.
+    pub share: f64,
+    /// The most bytes to keep for all groups together, unless the statistics of one are large beside that.
+    pub most_bytes: usize,
+}
 
-/// The most bytes of samples that all workers together send for all groups, beyond a few of each group.
-const SENT_SAMPLES: f64 = (32 << 20) as f64;
+/// The words of a session's front end, as an extension of its `SessionConfig`.
+#[derive(Debug)]
+pub struct FrontEnd(pub Arc<dyn Wording>);
 
-/// The memory, the cancellation and the unfinished business of one execution.
+/// The memory and the cancellation of one execution.
 #[derive(Debug)]
 pub struct Run {
     reservation: MemoryReservation,
     limit: usize,
-    share: Option<f64>,
+    subsampling: Option<Subsampling>,
     /// The most that one solver will need.
     headroom: AtomicUsize,
     cancelled: AtomicBool,
     progress: Option<Arc<Progress>>,
-    unfinished: Mutex<Vec<Option<Box<Scans>>>>,
-    faults: Mutex<Vec<String>>,
+    front_end: Option<Arc<FrontEnd>>,
 }
 
 impl Run {
@@ -92,20 +45,17 @@ impl Run {
         Self {
             reservation: MemoryConsumer::new("kronfusion").register(context.memory_pool()),
             limit: memory_limit(context),
-            share: context.session_config().get_extension::<WorkerShare>().map(|share| share.0),
+            subsampling: context.session_config().get_extension().as_deref().copied(),
             headroom: AtomicUsize::new(0),
             cancelled: AtomicBool::new(false),
             progress: context.session_config().get_extension(),
-            unfinished: Mutex::default(),
-            faults: Mutex::default(),
+            front_end: context.session_config().get_extension(),
         }
     }
 
     /// Stops every solver of this run at its next iteration.
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
-        // Unfinished estimates hold leases, which hold this run.
-        drop(std::mem::take(&mut *self.unfinished.lock().unwrap_or_else(PoisonError::into_inner)));
     }
 
     /// This run, as core takes it.
@@ -126,29 +76,6 @@ impl Run {
     pub fn fits_parallel_solvers(&self) -> bool {
         self.headroom.load(Relaxed).saturating_mul(4 * rayon::current_num_threads()) <= self.limit
     }
-
-    /// Leaves an estimate for the plan to finish. Returns the ticket that its row carries in the meantime.
-    pub(crate) fn defer(&self, scans: Box<Scans>) -> usize {
-        let mut unfinished = self.unfinished.lock().unwrap_or_else(PoisonError::into_inner);
-        unfinished.push(Some(scans).filter(|_| !self.cancelled()));
-        unfinished.len() - 1
-    }
-
-    /// Takes the estimate that a ticket stands for.
-    pub fn redeem(&self, ticket: usize) -> Option<Box<Scans>> {
-        self.unfinished.lock().unwrap_or_else(PoisonError::into_inner).get_mut(ticket)?.take()
-    }
-
-    /// Leaves the fault of a group for the plan, which knows the group's key. Returns its ticket.
-    pub(crate) fn report_fault(&self, message: String) -> usize {
-        let mut faults = self.faults.lock().unwrap_or_else(PoisonError::into_inner);
-        faults.push(message);
-        faults.len() - 1
-    }
-
-    pub(crate) fn fault(&self, ticket: usize) -> Option<String> {
-        self.faults.lock().unwrap_or_else(PoisonError::into_inner).get(ticket).cloned()
-    }
 }
 
 impl Monitor for Run {
@@ -157,7 +84,11 @@ impl Monitor for Run {
     }
 
     fn residual(&self, residual: f64) {
-        self.progress.iter().for_each(|progress| progress.residual.store(residual.to_bits(), Relaxed));
+        self.progress.iter().for_each(|progress| progress.set_residual(residual));
+    }
+
+    fn edges(&self, edges: usize) {
+        self.progress.iter().for_each(|progress| progress.set_edges(edges));
     }
 
     fn reserve(&self, bytes: usize, optional: bool) -> bool {
@@ -167,9 +98,9 @@ impl Monitor for Run {
         }
         // The other half is for scan buffers, accumulators and the rest of the query.
         let room = (self.limit / 2).min(self.limit.saturating_sub(self.headroom.load(Relaxed)));
-        // With large modes, a worker may as well send twice the bytes of its statistics, which a scan saved repays.
-        let sent = |share: f64| ((SENT_SAMPLES * share) as usize).max(self.headroom.load(Relaxed) / 4);
-        let room = self.share.map_or(room, |share| room.min(sent(share)));
+        // A quarter of a solver is twice the statistics of a group, which a scan saved repays.
+        let few = |few: Subsampling| few.most_bytes.max(self.headroom.load(Relaxed) / 4);
+        let room = self.subsampling.map_or(room, |subsampling| room.min(few(subsampling)));
         self.reservation.size().saturating_add(bytes) <= room && self.reservation.try_grow(bytes).is_ok()
     }
 
@@ -177,8 +108,12 @@ impl Monitor for Run {
         self.reservation.shrink(bytes);
     }
 
-    fn share(&self) -> Option<f64> {
-        self.share
+    fn most_kept(&self, subsample: usize) -> usize {
+        self.subsampling.map_or(usize::MAX, |subsampling| (subsample as f64 * subsampling.share) as usize)
+    }
+
+    fn wording(&self) -> &dyn Wording {
+        self.front_end.as_ref().map_or(&Plain, |front_end| &*front_end.0)
     }
 }
 
@@ -189,12 +124,12 @@ pub struct RunSlot(Arc<Mutex<Weak<Run>>>);
 impl RunSlot {
     /// Makes this the current run, for as long as it lives.
     pub fn set(&self, run: &Arc<Run>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(run);
+        *self.0.lock() = Arc::downgrade(run);
     }
 
     /// The current run.
     pub fn get(&self) -> Option<Arc<Run>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).upgrade()
+        self.0.lock().upgrade()
     }
 }
 

@@ -1,6 +1,7 @@
 //! What can be wrong with a column or a file.
 
 use arrow::error::ArrowError;
+use kronfusion_core::{Error as Core, Message};
 use parquet::errors::ParquetError;
 
 /// A result with the error type of this crate.
@@ -13,12 +14,12 @@ pub enum Error {
     #[error(transparent)]
     Core(#[from] kronfusion_core::Error),
     /// A malformed sample.
-    #[error("{message}")]
+    #[error("{cause}")]
     Sample {
         /// Its position in the array that was read.
         row: usize,
         /// What is wrong with it.
-        message: String,
+        cause: Core,
     },
     /// An Arrow kernel failed.
     #[error(transparent)]
@@ -29,21 +30,29 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn input(message: impl Into<String>) -> Self {
-        kronfusion_core::Error::Input(message.into()).into()
+    pub(crate) fn input(message: impl Into<Message>) -> Self {
+        Core::Input(message.into()).into()
+    }
+
+    /// What is wrong, without the row.
+    pub fn into_cause(self) -> Core {
+        match self {
+            Self::Core(cause) | Self::Sample { cause, .. } => cause,
+            other => Core::Input(other.to_string().into()),
+        }
     }
 
     /// Blames a row. An error that already does is moved to that row.
     pub fn at(self, row: usize) -> Self {
-        Self::Sample { row, message: self.to_string() }
+        Self::Sample { row, cause: self.into_cause() }
     }
 
     /// Names the column whose values or type are at fault.
     pub fn in_column(self, name: &str) -> Self {
-        let named = |message: String| format!("column \"{name}\": {message}");
+        let named = |cause: Core| cause.map(|message| message.after(format!("column \"{name}\": ")));
         match self {
-            Self::Sample { row, message } => Self::Sample { row, message: named(message) },
-            Self::Core(kronfusion_core::Error::Input(message)) => Self::input(named(message)),
+            Self::Sample { row, cause } => Self::Sample { row, cause: named(cause) },
+            Self::Core(cause @ (Core::Input(_) | Core::ShapesDiffer(_))) => Self::Core(named(cause)),
             other => other,
         }
     }
@@ -51,7 +60,7 @@ impl Error {
     /// Follows the blamed row, if any, from a selection of rows back to the array it was taken from.
     pub fn map_row(self, original: impl FnOnce(usize) -> usize) -> Self {
         match self {
-            Self::Sample { row, message } => Self::Sample { row: original(row), message },
+            Self::Sample { row, cause } => Self::Sample { row: original(row), cause },
             other => other,
         }
     }

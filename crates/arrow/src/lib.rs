@@ -4,6 +4,7 @@
 //! - [`stored`] has the structs that statistics and models are kept in.
 //! - [`pages`] reads Parquet row groups, with dense tensors taken straight from their pages.
 
+mod conform;
 mod error;
 mod layout;
 mod numbers;
@@ -14,8 +15,9 @@ mod strided;
 mod tag;
 pub mod tensor;
 
+pub use conform::{Conversion, settled};
 pub use error::{Error, Result};
-pub use layout::{Hints, Layout, Order, Run, Tensors};
+pub use layout::{Hints, Layout, Order, Run, Tensors, incomplete};
 pub use numbers::{is_number, parse_dtype};
 pub use stack::Stack;
 pub use strided::Strided;

@@ -24,7 +24,8 @@ pub fn parse_dtype(name: &str) -> Result<DataType> {
     let types = [Float16, Float32, Float64, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64];
     let found = names.iter().zip(types).find_map(|(known, data_type)| (*known == short).then_some(data_type));
     found.ok_or_else(|| {
-        kronfusion_core::Error::Option(format!("dtype is one of {}, not '{name}'", names.join(", "))).into()
+        kronfusion_core::Error::Option(format!("dtype is one of {}, not '{name}'", names.join(", ")).into())
+            .into()
     })
 }
 
@@ -46,16 +47,24 @@ pub(crate) fn rounding(data_type: &DataType) -> f64 {
     }
 }
 
-/// The values as whole samples, without a copy if they are floats. Null slots have arbitrary values.
+/// The values as whole samples, without a copy if they are floats. A null becomes NaN.
 pub(crate) fn samples(values: &ArrayRef, shape: Shape) -> Result<Samples> {
     fn convert<T: ArrowPrimitiveType, U: From<T::Native> + arrow::datatypes::ArrowNativeType>(
         values: &dyn Array,
     ) -> Buffer {
         Buffer::from_vec(values.as_primitive::<T>().values().iter().map(|&value| U::from(value)).collect())
     }
+    fn with_nan<T: ArrowPrimitiveType>(values: &dyn Array, nan: T::Native) -> Result<Buffer> {
+        let values = arrow::compute::cast(values, &T::DATA_TYPE)?;
+        Ok(Buffer::from_vec(values.as_primitive::<T>().iter().map(|value| value.unwrap_or(nan)).collect()))
+    }
     let (data_type, width) = (values.data_type(), width(values.data_type()));
     // Arrow's casts check every value for overflow, which these conversions cannot have.
     let buffer = match data_type {
+        _ if values.null_count() > 0 && is_number(data_type) => match width {
+            Width::F32 => with_nan::<Float32Type>(values, f32::NAN)?,
+            Width::F64 => with_nan::<Float64Type>(values, f64::NAN)?,
+        },
         DataType::Int8 => convert::<Int8Type, f32>(values),
         DataType::UInt8 => convert::<UInt8Type, f32>(values),
         DataType::Int16 => convert::<Int16Type, f32>(values),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use itertools::Itertools;
-use kronfusion_core::{Axes, Labels, Shape, ensure, parse_labels};
+use kronfusion_core::{Axes, Labels, Shape, bail, ensure, parse_labels};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ use crate::{Error, Result};
 
 const NAME_KEY: &str = "ARROW:extension:name";
 const METADATA_KEY: &str = "ARROW:extension:metadata";
+const VARIABLE_SHAPE: &str = "arrow.variable_shape_tensor";
 const FIXED_SHAPE: &str = "arrow.fixed_shape_tensor";
 /// The field metadata key of a JSON list with one list of index labels per mode.
 const LABELS_KEY: &str = "kronfusion:labels";
@@ -32,6 +33,9 @@ const SHAPES: [(&str, &str); 6] = [
     ("daft.super_extension", "/datatype/FixedShapeSparseTensor/1"),
     ("datasets.features.features.Array", "/0"),
 ];
+
+/// Where Daft says that the indices of its two kinds of sparse tensor are offsets.
+const DAFT_OFFSETS: [&str; 2] = ["/datatype/FixedShapeSparseTensor/2", "/datatype/SparseTensor/1"];
 
 /// The meaning of a column's metadata. An untagged column has the default.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -61,7 +65,7 @@ impl Tag {
             labels: text(LABELS_KEY)
                 .map(|json| parse_labels(&serde_json::from_str(json).unwrap_or_default()))
                 .transpose()?,
-            index_steps: json.pointer("/datatype/FixedShapeSparseTensor/2") == Some(&Value::Bool(true)),
+            index_steps: DAFT_OFFSETS.iter().any(|at| json.pointer(at) == Some(&Value::Bool(true))),
             rounding: text(ROUNDING_KEY)
                 .and_then(|text| text.parse().ok())
                 .filter(|error| (0.0..1.0).contains(error)),
@@ -108,42 +112,66 @@ impl Tag {
         Shape::new(self.logical(self.stored_shape.as_ref()?.sizes())).ok()
     }
 
-    /// Fails unless values under the two tags mean the same.
+    /// Fails unless values under the two tags are the same cells in the same order.
     pub fn expect(&self, other: &Self) -> Result<()> {
+        let stored_alike = (&self.permutation, self.index_steps) == (&other.permutation, other.index_steps);
+        ensure!(
+            !self.needs_reordering(other)? && stored_alike,
+            Input,
+            ["the parts store their cells or labels in different orders";
+                "read their files as one table, which aligns them"]
+        );
+        Ok(())
+    }
+
+    /// Whether values under the two tags are in different orders. Fails if they are not the same cells.
+    pub fn needs_reordering(&self, other: &Self) -> Result<bool> {
+        let differ = |axes: &dyn Fn(&Self) -> Option<Axes>| {
+            let alignment = axes(self).zip(axes(other)).map(|(ours, theirs)| theirs.alignment(&ours));
+            Ok::<_, Error>(alignment.transpose()?.flatten().is_some())
+        };
         match (self.shape(), other.shape()) {
-            (Some(ours), Some(theirs)) => {
-                let axes = |tag: &Self, shape: Shape| {
-                    Axes::from(shape).with_names(tag.names.clone())?.with_labels(tag.labels.clone())
-                };
-                axes(self, ours)?.unite(&axes(other, theirs)?)?;
-            }
+            (Some(_), Some(_)) => differ(&|tag| {
+                Axes::from(tag.shape()?)
+                    .with_names(tag.names.clone())
+                    .ok()?
+                    .with_labels(tag.labels.clone())
+                    .ok()
+            }),
             (Some(shape), None) | (None, Some(shape)) => {
-                return Err(Error::input(format!(
-                    "one part is tagged with shape {shape} and another has no such tag"
-                )));
+                bail!(Input, "one part is tagged with shape {shape} and another has no such tag")
             }
             // Rows tell the shape, but names and labels can contradict each other already.
             (None, None) => {
-                let named = |names: &Arc<[String]>| {
-                    Axes::from(Shape::new(names.iter().map(|_| 1))?).with_names(Some(names.clone()))
-                };
-                let labelled = |labels: &Labels| {
-                    Axes::from(Shape::new(labels.iter().map(Vec::len))?).with_labels(Some(labels.clone()))
-                };
-                if let Some((ours, theirs)) = self.names.as_ref().zip(other.names.as_ref()) {
-                    named(ours)?.unite(&named(theirs)?)?;
-                }
-                if let Some((ours, theirs)) = self.labels.as_ref().zip(other.labels.as_ref()) {
-                    labelled(ours)?.unite(&labelled(theirs)?)?;
-                }
+                let names = differ(&|tag| {
+                    Axes::from(Shape::new(tag.names.as_ref()?.iter().map(|_| 1)).ok()?)
+                        .with_names(tag.names.clone())
+                        .ok()
+                })?;
+                let labels = differ(&|tag| {
+                    let sizes = tag.labels.as_ref()?.iter().map(|mode| mode.len().max(1));
+                    Axes::from(Shape::new(sizes).ok()?).with_labels(tag.labels.clone()).ok()
+                })?;
+                ensure!(
+                    !names && !labels,
+                    Input,
+                    "modes or labels are in different orders, and there is no fixed shape"
+                );
+                Ok(false)
             }
         }
-        ensure!(
-            (&self.permutation, self.index_steps) == (&other.permutation, other.index_steps),
-            Input,
-            "the parts store their cells in different orders; pass each through tensor(x, shape) first"
-        );
-        Ok(())
+    }
+
+    /// The metadata that keeps the names and labels for a column whose rows have their own shapes.
+    pub(crate) fn without_shape(&self) -> HashMap<String, String> {
+        let names = self.names.iter().flat_map(|names| {
+            [
+                (NAME_KEY, VARIABLE_SHAPE.into()),
+                (METADATA_KEY, json!({ "dim_names": &names[..] }).to_string()),
+            ]
+        });
+        let labels = self.labels.iter().map(|labels| (LABELS_KEY, json!(&labels[..]).to_string()));
+        names.chain(labels).map(|(key, value)| (key.into(), value)).collect()
     }
 
     /// The metadata of an `arrow.fixed_shape_tensor` with these axes.

@@ -50,7 +50,7 @@ pub fn with_rounding(mut field: Field, rounding: Option<f64>) -> Field {
 }
 
 /// What goes in some consecutive rows.
-enum Piece<'a> {
+enum Content<'a> {
     Null,
     Hole,
     Values(&'a Shape, ArrayRef),
@@ -58,7 +58,7 @@ enum Piece<'a> {
 
 /// The column of `rows` rows that [`field`] describes. Rows that `tensors` lacks are null, and its holes are all null cells.
 pub fn array(tensors: &Tensors, rows: usize, shape: Option<&Shape>, width: Width) -> Result<ArrayRef> {
-    let mut pieces = tensors.holes.iter().map(|&row| (row, 1, Piece::Hole)).collect_vec();
+    let mut contents = tensors.holes.iter().map(|&row| (row, 1, Content::Hole)).collect_vec();
     for run in &tensors.runs {
         shape
             .iter()
@@ -68,39 +68,39 @@ pub fn array(tensors: &Tensors, rows: usize, shape: Option<&Shape>, width: Width
         for adjacent in run.rows.chunk_by(|a, b| a + 1 == *b) {
             let values =
                 cast(&numbers::values(&run.samples.slice(at..at + adjacent.len())), item(width).data_type())?;
-            pieces.push((adjacent[0], adjacent.len(), Piece::Values(run.samples.shape(), values)));
+            contents.push((adjacent[0], adjacent.len(), Content::Values(run.samples.shape(), values)));
             at += adjacent.len();
         }
     }
-    pieces.sort_by_key(|&(row, ..)| row);
+    contents.sort_by_key(|&(row, ..)| row);
 
     let (mut parts, mut valid, mut lengths, mut shapes) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::<&[usize]>::new());
-    let mut append = |count: usize, piece: Piece<'_>, sizes| {
-        let cells = match &piece {
-            Piece::Values(shape, _) => shape.cells(),
-            blank => shape.map_or(usize::from(matches!(blank, Piece::Hole)), Shape::cells),
+    let mut append = |count: usize, content: Content<'_>, sizes| {
+        let cells = match &content {
+            Content::Values(shape, _) => shape.cells(),
+            blank => shape.map_or(usize::from(matches!(blank, Content::Hole)), Shape::cells),
         };
-        valid.extend(std::iter::repeat_n(!matches!(piece, Piece::Null), count));
+        valid.extend(std::iter::repeat_n(!matches!(content, Content::Null), count));
         lengths.extend(std::iter::repeat_n(cells, count));
         shapes.extend(std::iter::repeat_n(sizes, count));
-        parts.push(if let Piece::Values(_, values) = piece {
+        parts.push(if let Content::Values(_, values) = content {
             values
         } else {
             new_null_array(item(width).data_type(), count * cells)
         });
     };
     let mut next = 0;
-    for (row, count, piece) in pieces {
+    for (row, count, content) in contents {
         if row > next {
-            append(row - next, Piece::Null, &[][..]);
+            append(row - next, Content::Null, &[][..]);
         }
-        let sizes = if let Piece::Values(shape, _) = piece { shape.sizes() } else { &[1] };
-        append(count, piece, sizes);
+        let sizes = if let Content::Values(shape, _) = content { shape.sizes() } else { &[1] };
+        append(count, content, sizes);
         next = row + count;
     }
     if rows > next || rows == 0 {
-        append(rows - next, Piece::Null, &[][..]);
+        append(rows - next, Content::Null, &[][..]);
     }
 
     let values = concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?;

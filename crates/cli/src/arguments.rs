@@ -5,17 +5,18 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::error::Result;
-use kronfusion::frontend::{Columns, Hints, Input, Order};
-use kronfusion::{Kind, Shape};
+use kronfusion::frontend::{Columns, Hints, Input, Order, parse_size};
+use kronfusion::{Kind, Method, Shape};
 use kronfusion_core::Graph;
 
-use crate::values::{parse_shape, parse_size, parse_table};
+use crate::options::{OptionFlags, method_parser};
+use crate::values::{parse_shape, parse_table};
 
 /// Covariance and dependence graphs of tensor-valued samples, straight from Parquet.
 #[derive(Debug, Parser)]
 #[command(name = "kronfusion", version, max_term_width = 110)]
 #[command(
-    after_help = "Exit status: 0 done; 1 failed, with nothing written; 2 wrong usage; 3 written, but some groups have a problem."
+    after_help = "Exit status: 0 done; 1 failed, with nothing written; 2 wrong usage; 3 written, but some groups have no model."
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -29,13 +30,13 @@ pub enum Command {
     /// Fit a model to samples, or to stored statistics
     Fit(Fit),
     /// Compute the mode Grams of samples, or merge stored ones
-    Grams(Aggregate),
+    Grams(Grams),
     /// Give each sample its log-likelihood and Mahalanobis distance under a model
     Score(Score),
     /// Run SQL, in which FROM 'path' reads Parquet
     Sql(Sql),
     /// Show what an input holds, and the command that fits it
-    Inspect(Source),
+    Inspect(Samples),
     /// Draw samples from a known model
     Simulate(Simulate),
     /// Draw a model file as one page that opens offline
@@ -48,7 +49,7 @@ impl Command {
     pub fn workers(&self) -> Option<&Workers> {
         match self {
             Self::Fit(Fit { aggregate: Aggregate { workers, .. }, .. })
-            | Self::Grams(Aggregate { workers, .. })
+            | Self::Grams(Grams { aggregate: Aggregate { workers, .. }, .. })
             | Self::Score(Score { workers, .. })
             | Self::Sql(Sql { workers, .. }) => Some(workers).filter(|workers| !workers.urls.is_empty()),
             _ => None,
@@ -121,7 +122,7 @@ pub struct Running {
 
 /// Where the samples are, and how they are stored.
 #[derive(Debug, Args)]
-pub struct Source {
+pub struct Samples {
     /// Parquet files, folders, globs or URLs (s3://, gs://, az://, https://)
     #[arg(required = true, value_name = "INPUT")]
     pub inputs: Vec<String>,
@@ -159,7 +160,7 @@ pub struct Source {
 
 const LAYOUT: &str = "How the samples are stored";
 
-impl Source {
+impl Samples {
     pub fn input(&self, keys: &[String]) -> Result<Input> {
         let (sample, modes) = (self.sample.clone(), self.modes.clone());
         let columns =
@@ -182,14 +183,10 @@ impl Source {
 #[derive(Debug, Args)]
 pub struct Aggregate {
     #[command(flatten)]
-    pub source: Source,
+    pub samples: Samples,
     /// Give one result for each value of these columns
     #[arg(long, value_name = "COL,…", value_delimiter = ',')]
     pub group_by: Vec<String>,
-    /// The mean to subtract: cell, grand, zero, or the modes whose indices each get their own [default: cell, or
-    /// grand for one sample]
-    #[arg(long)]
-    pub mean: Option<String>,
     /// A JSON file with one list of index labels per mode
     #[arg(long, value_name = "FILE")]
     pub labels: Option<PathBuf>,
@@ -206,50 +203,23 @@ pub struct Aggregate {
 #[derive(Debug, Args)]
 pub struct Fit {
     /// The estimator
-    #[arg(long, default_value = "flip-flop")]
+    #[arg(long, default_value = "flip-flop", value_parser = method_parser())]
     pub method: Method,
-    /// Sparse methods: the penalty, or one per mode [default: chosen on a path]
-    #[arg(
-        long,
-        value_name = "R,…",
-        value_delimiter = ',',
-        allow_negative_numbers = true,
-        conflicts_with = "edges"
-    )]
-    pub rho: Vec<f64>,
-    /// Sparse methods: about how many edges each mode should have, or one count per mode
-    #[arg(long, value_name = "K,…", value_delimiter = ',')]
-    pub edges: Vec<u64>,
-    /// Flip-flop: the weight, from 0 to 1, of the cell variances in the scatter [default: 0]
-    #[arg(long, value_name = "A", allow_negative_numbers = true)]
-    pub shrinkage: Option<f64>,
-    /// Flip-flop: follow a published algorithm step for step
-    #[arg(long, value_parser = ["cyclic", "greedy"])]
-    pub updates: Option<String>,
-    /// Flip-flop: a model file to iterate from
+    /// A model file to iterate from [for flip-flop]
     #[arg(long, value_name = "FILE")]
     pub start: Option<String>,
-    /// The largest residual that counts as converged [default: 1e-6]
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    pub tol: Option<f64>,
-    /// Stop after this many iterations, converged or not
-    #[arg(long, value_name = "N")]
-    pub max_iterations: Option<u64>,
+    #[command(flatten)]
+    pub options: OptionFlags<true>,
     #[command(flatten)]
     pub aggregate: Aggregate,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Method {
-    /// The maximum-likelihood product model
-    #[value(alias = "flip_flop")]
-    FlipFlop,
-    /// A sparse Kronecker-sum model
-    Teralasso,
-    /// A sparse product model, in one scan
-    Gemini,
-    /// A sparse product model, iterated
-    Tlasso,
+#[derive(Debug, Args)]
+pub struct Grams {
+    #[command(flatten)]
+    pub options: OptionFlags<false>,
+    #[command(flatten)]
+    pub aggregate: Aggregate,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -270,11 +240,14 @@ pub struct Score {
     /// The Parquet file or URL to write the scores to, in place of printing them
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<String>,
+    /// A JSON file with one list of index labels per mode, by which the samples are matched to the model
+    #[arg(long, value_name = "FILE")]
+    pub labels: Option<PathBuf>,
     /// How to print the scores
     #[arg(long, default_value = "table", conflicts_with = "output")]
     pub format: Format,
     #[command(flatten)]
-    pub source: Source,
+    pub samples: Samples,
     #[command(flatten)]
     pub workers: Workers,
 }

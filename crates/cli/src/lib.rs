@@ -2,29 +2,35 @@
 
 mod arguments;
 mod commands;
+mod options;
 mod print;
 mod progress;
 mod values;
+mod wording;
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
 
 use arguments::{Arguments, Command};
 use clap::Parser;
 use datafusion::error::{DataFusionError, Result};
 use kronfusion::Settings;
-pub use values::parse_size;
+use kronfusion_cluster::Cluster;
+use wording::Words;
 
 /// How a command ended, short of failing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Outcome {
     Done = 0,
-    SomeGroupsHaveProblems = 3,
+    SomeGroupsHaveNoModel = 3,
 }
 
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
+/// How long a job that is told to stop may take to remove what it had begun to write.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// Runs a command line, whose first word is the program, and returns its exit status.
 ///
@@ -37,9 +43,10 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { WRONG_USAGE } else { 0 };
         }
     };
+    let words = if matches!(arguments.command, Command::Sql(_)) { Words::Sql } else { Words::Flags };
     // A decoder's panic on a damaged file is caught and reported as that. Any other ends up below.
     std::panic::set_hook(Box::new(|_| {}));
-    let outcome = catch_unwind(AssertUnwindSafe(|| start(&arguments))).unwrap_or_else(|panic| {
+    let outcome = catch_unwind(AssertUnwindSafe(|| start(arguments.into(), words))).unwrap_or_else(|panic| {
         let message =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(DataFusionError::Internal(message.unwrap_or("a panic").into()))
@@ -48,59 +55,47 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(outcome) => return outcome as u8,
         Err(error) => error,
     };
-    let status = match error.find_root() {
-        DataFusionError::IoError(error) if error.kind() == ErrorKind::BrokenPipe => return 0,
-        DataFusionError::Configuration(_) => WRONG_USAGE,
-        _ => FAILED,
-    };
-    eprintln!("error: {}", print::visible(&kronfusion::frontend::cause(&error)));
-    status
+    print::note(format!("error: {}", kronfusion::frontend::cause(&error, &words)));
+    if matches!(error.find_root(), DataFusionError::Configuration(_)) { WRONG_USAGE } else { FAILED }
 }
 
-fn start(arguments: &Arguments) -> Result<Outcome> {
+fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     let mut settings = Settings::default();
     (settings.threads, settings.memory_limit) =
         (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
-    settings.anonymous = arguments.running.anonymous;
+    (settings.anonymous, settings.wording) = (arguments.running.anonymous, Some(Arc::new(words) as _));
     if settings.memory_limit.is_some() {
         return_memory_promptly();
     }
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = settings.threads {
-        runtime.worker_threads(threads);
-        rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .build_global()
-            .map_err(|error| DataFusionError::External(error.into()))?;
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        pool.build_global().map_err(|error| DataFusionError::External(error.into()))?;
     }
-    let runtime = runtime.enable_all().build()?;
+    // A solver may block a thread for each partition, so one more keeps timers and signals going.
+    let threads = rayon::current_num_threads().max(settings.threads.unwrap_or(0)) + 1;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let (mut reporter, stop) =
-            (progress::Reporter::new(&settings.progress, arguments.running.quiet), stop_signal()?);
+        let (mut reporter, stop) = (progress::Reporter::new(&settings.progress, arguments.running.quiet), stop_signal()?);
         let (ctx, running) = (settings.session(), &arguments.running);
-        let cluster = arguments.command.workers().map(|flags| commands::worker::attach(&ctx, flags)).transpose()?;
-        let serving = matches!(arguments.command, Command::Worker(_));
-        let command = async {
-            match &arguments.command {
-                Command::Fit(fit) => commands::estimate::fit(&ctx, fit, running).await,
-                Command::Grams(grams) => commands::estimate::grams(&ctx, grams, running).await,
-                Command::Score(score) => commands::score::run(&ctx, score, running).await,
-                Command::Sql(sql) => commands::sql::run(&ctx, sql, running).await,
-                Command::Inspect(source) => commands::inspect::run(&ctx, source).await,
-                Command::Simulate(simulate) => commands::simulate::run(&ctx, simulate, running).await,
-                Command::Report(report) => commands::report::run(&ctx, report, running).await,
-                Command::Worker(worker) => commands::worker::run(&ctx, worker, running).await,
-            }
+        let attach = |flags: &arguments::Workers| {
+            let authority = flags.tls_ca.as_deref().map(values::read_text).transpose()?;
+            Cluster::attach_from_env(&ctx, &flags.urls, authority.map(String::into_bytes))
         };
-        // Dropping the command cancels its query and removes what it had begun to write.
+        let cluster = arguments.command.workers().map(attach).transpose()?;
+        let serving = matches!(arguments.command, Command::Worker(_));
+        let mut command = tokio::spawn(commands::run(ctx.clone(), Arc::clone(&arguments), words));
         let outcome = tokio::select! {
             biased;
-            () = stop => if serving { Ok(Outcome::Done) } else { Err(DataFusionError::Execution("cancelled".into())) },
-            outcome = command => outcome,
+            () = stop => {
+                command.abort();
+                _ = tokio::time::timeout(GRACE, &mut command).await;
+                if serving { Ok(Outcome::Done) } else { Err(DataFusionError::Execution("cancelled".into())) }
+            }
+            outcome = &mut command => outcome.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())),
             never = reporter.follow(), if !serving => match never {},
         };
         if let Some(cluster) = cluster.filter(|_| outcome.is_ok()) {
-            progress::suspend(|| commands::worker::account(&cluster, running.quiet));
+            commands::worker::account(&cluster, running.quiet);
         }
         reporter.finish(outcome.is_ok() && !serving && !matches!(arguments.command, Command::Inspect(_)));
         outcome

@@ -1,7 +1,7 @@
 //! Results on standard output.
 
 use std::borrow::Cow;
-use std::io::Write;
+use std::io::{self, ErrorKind, Seek, Write};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
@@ -10,9 +10,11 @@ use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef}
 use datafusion::arrow::json::writer::{EncoderOptions, LineDelimited, make_encoder};
 use datafusion::arrow::util::pretty::pretty_format_batches_with_schema;
 use datafusion::arrow::{csv, json};
+use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::TryStreamExt;
+use tempfile::SpooledTempFile;
 
 use crate::arguments::Format;
 use crate::progress;
@@ -22,8 +24,27 @@ const CELL_WIDTH: usize = 160;
 /// The rows of one table. A longer result is printed as several, so that it need not be held whole.
 const TABLE_ROWS: usize = 10_000;
 
+/// Text that is held back stays in memory up to this size.
+const HELD_BYTES: usize = 16 << 20;
+
+/// Prints, and returns whether anybody is still reading. A reader that has had enough is no fault.
+fn pass_on(mut text: impl io::Read) -> Result<bool> {
+    match progress::suspend(|| {
+        io::copy(&mut text, &mut io::stdout().lock()).and_then(|_| io::stdout().flush())
+    }) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => exec_err!("standard output cannot be written: {error}"),
+    }
+}
+
 pub fn text(text: impl AsRef<[u8]>) -> Result<()> {
-    Ok(progress::suspend(|| std::io::stdout().lock().write_all(text.as_ref()))?)
+    pass_on(text.as_ref()).map(drop)
+}
+
+/// A line on standard error, which may have gone away.
+pub fn note(line: impl AsRef<str>) {
+    _ = progress::suspend(|| writeln!(io::stderr(), "{}", visible(line.as_ref())));
 }
 
 /// Text with its control characters spelt out, so that a label cannot drive the terminal.
@@ -45,16 +66,34 @@ pub struct Printer {
     /// The rows of the table that is being gathered.
     table: Vec<RecordBatch>,
     started: bool,
+    /// The text so far, if it is held back until the end.
+    held: Option<SpooledTempFile>,
+    is_read: bool,
 }
 
 impl Printer {
     pub fn new(format: Format, schema: SchemaRef) -> Self {
-        Self { format, schema, table: Vec::new(), started: false }
+        Self { format, schema, table: Vec::new(), started: false, held: None, is_read: true }
+    }
+
+    /// Prints nothing before [`Self::finish`], so that no reader can hold up or stop the writing of an output.
+    pub fn held_back(self) -> Self {
+        Self { held: Some(SpooledTempFile::new(HELD_BYTES)), ..self }
+    }
+
+    fn write(&mut self, text: &[u8]) -> Result<()> {
+        match &mut self.held {
+            Some(held) => held.write_all(text)?,
+            None => self.is_read = pass_on(text)?,
+        }
+        Ok(())
     }
 
     pub async fn all(format: Format, mut batches: SendableRecordBatchStream) -> Result<()> {
         let mut printer = Self::new(format, batches.schema());
-        while let Some(batch) = batches.try_next().await? {
+        while printer.is_read
+            && let Some(batch) = batches.try_next().await?
+        {
             printer.push(&batch)?;
         }
         printer.finish()
@@ -78,7 +117,7 @@ impl Printer {
             }
         }
         self.started = true;
-        text(bytes)
+        self.write(&bytes)
     }
 
     pub fn finish(mut self) -> Result<()> {
@@ -86,14 +125,21 @@ impl Printer {
         if !self.started && !self.schema.fields().is_empty() {
             self.push(&RecordBatch::new_empty(Arc::clone(&self.schema)))?;
         }
-        self.flush()
+        self.flush()?;
+        if let Some(mut held) = self.held {
+            held.rewind()?;
+            pass_on(held)?;
+        }
+        Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
         let batches = std::mem::take(&mut self.table);
         self.started = true;
         batches.first().map_or(Ok(()), |first| {
-            text(format!("{}\n", pretty_format_batches_with_schema(first.schema(), &batches)?))
+            self.write(
+                format!("{}\n", pretty_format_batches_with_schema(first.schema(), &batches)?).as_bytes(),
+            )
         })
     }
 

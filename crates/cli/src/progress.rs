@@ -1,7 +1,7 @@
 //! Progress on standard error: a bar on a terminal, and plain lines otherwise.
 
 use std::convert::Infallible;
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -47,7 +47,9 @@ impl Reporter {
                 .residual()
                 .map(|residual| format!(", residual {residual:.1e}"))
                 .unwrap_or_default();
-            let state = format!("scan {scan}: {} of {}{residual}", DecimalBytes(read), DecimalBytes(total));
+            let edges = self.progress.edges().map(|edges| format!(", {edges} edges")).unwrap_or_default();
+            let state =
+                format!("scan {scan}: {} of {}{edges}{residual}", DecimalBytes(read), DecimalBytes(total));
             if std::io::stderr().is_terminal() {
                 let style = || {
                     ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {msg}")
@@ -59,7 +61,7 @@ impl Reporter {
                 bar.set_position(read);
                 bar.set_message(state);
             } else if scan > logged_scan || logged_at.elapsed() >= LOG_EVERY {
-                eprintln!("{:.1} s: {state}", self.start.elapsed().as_secs_f64());
+                _ = writeln!(std::io::stderr(), "{:.1} s: {state}", self.start.elapsed().as_secs_f64());
                 (logged_scan, logged_at) = (scan, Instant::now());
             }
         }
@@ -69,7 +71,7 @@ impl Reporter {
     pub fn finish(self, succeeded: bool) {
         BAR.get().into_iter().for_each(ProgressBar::finish_and_clear);
         if succeeded && !self.quiet {
-            eprintln!("done in {:.2} s", self.start.elapsed().as_secs_f64());
+            _ = writeln!(std::io::stderr(), "done in {:.2} s", self.start.elapsed().as_secs_f64());
         }
     }
 }

@@ -18,25 +18,6 @@ pub fn parse_shape(text: &str) -> Result<Shape, String> {
     Shape::new(sizes).map_err(|error| error.to_string())
 }
 
-/// A size in bytes, from text such as `256M`.
-pub fn parse_size(text: &str) -> Result<usize, String> {
-    let text = text.to_ascii_uppercase();
-    let text = text.trim_end_matches(['B', 'I']);
-    let scaled = (1..)
-        .zip(['K', 'M', 'G', 'T'])
-        .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, 1024f64.powi(power))));
-    let (number, unit) = scaled.unwrap_or((text, 1.0));
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .map(|number| number * unit)
-        .filter(|&bytes| bytes >= f64::from(1 << 20));
-    bytes
-        .map(|bytes| bytes as usize)
-        .ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
-}
-
 pub fn parse_table(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, input)| (name.into(), input.into()))

@@ -23,7 +23,7 @@ use datafusion_proto::physical_plan::{
 };
 use datafusion_proto::protobuf::physical_expr_node::ExprType;
 use datafusion_proto::protobuf::{self, PhysicalExprNode, PhysicalExtensionExprNode, PhysicalPlanNode};
-use kronfusion::execution::{OpenShare, Reading, Rows, TensorScanExec, Traces, Wrapper, scans};
+use kronfusion::execution::{NameRows, OpenShare, Pass, Reading, TensorScanExec, Wrapper, scans};
 use kronfusion_udfs::execution::{is_tensor_function, planned_function};
 use prost::Message;
 
@@ -71,6 +71,8 @@ struct Scan {
     output: Vec<u64>,
     #[prost(uint64, optional, tag = 5)]
     row_numbers: Option<u64>,
+    #[prost(bool, tag = 6)]
+    in_order: bool,
 }
 
 #[derive(Debug)]
@@ -86,8 +88,8 @@ impl PhysicalExtensionCodec for Nodes {
         bytes: &mut Vec<u8>,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<()> {
-        if let Some(traces) = node.downcast_ref::<Wrapper<Traces>>() {
-            *bytes = encode_batch(&traces.behaviour.wanted)?;
+        if let Some(pass) = node.downcast_ref::<Wrapper<Pass>>() {
+            *bytes = encode_batch(&pass.behaviour.wanted)?;
             return Ok(());
         }
         let Some(scan) = node.downcast_ref::<TensorScanExec>() else {
@@ -104,6 +106,7 @@ impl PhysicalExtensionCodec for Nodes {
                 .transpose()?,
             output: output.iter().map(|&column| column as u64).collect(),
             row_numbers: row_numbers.map(|column| column as u64),
+            in_order: scan.is_in_order(),
         };
         *bytes = scan.encode_to_vec();
         Ok(())
@@ -117,9 +120,9 @@ impl PhysicalExtensionCodec for Nodes {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         if let [aggregate] = inputs {
-            return Ok(Wrapper::around(Arc::clone(aggregate), Traces { wanted: decode_batch(bytes)? }));
+            return Ok(Wrapper::around(Arc::clone(aggregate), Pass { wanted: decode_batch(bytes)? }));
         }
-        let Scan { place, schema, filter, output, row_numbers } =
+        let Scan { place, schema, filter, output, row_numbers, in_order } =
             Scan::decode(bytes).map_err(|_| malformed())?;
         let (schema, decoding) = (Schema::try_from(&schema)?, PhysicalPlanDecodeContext::new(context, self));
         let reading = Reading {
@@ -131,7 +134,8 @@ impl PhysicalExtensionCodec for Nodes {
             row_numbers: row_numbers.map(|column| column as usize),
         };
         let share = self.shares.get(place as usize).ok_or_else(malformed)?;
-        Ok(Arc::new(share.scan(reading, context.session_config())?))
+        let scan = share.scan(reading, context.session_config())?;
+        Ok(Arc::new(if in_order { scan.in_order() } else { scan }))
     }
 
     /// Any bytes at all keep a function from being looked up by name, and so shared between calls.
@@ -163,7 +167,7 @@ impl PhysicalProtoConverterExtension for Expressions {
         codec: &dyn PhysicalExtensionCodec,
     ) -> Result<PhysicalPlanNode> {
         // The worker puts these back, above its own scans.
-        let plan = plan.downcast_ref::<Wrapper<Rows>>().map_or(plan, |locator| &locator.input);
+        let plan = plan.downcast_ref::<Wrapper<NameRows>>().map_or(plan, |locator| &locator.input);
         PhysicalPlanNode::try_from_physical_plan_with_converter(Arc::clone(plan), codec, self)
     }
 

@@ -23,6 +23,7 @@
 
 mod codec;
 mod driver;
+mod fault;
 mod network;
 mod task;
 mod token;

@@ -3,9 +3,10 @@
 //! The stage inside it stays bytes until it runs. Decoding it needs the footers of its files, and a worker
 //! keeps the plan of a task for some time after the task has ended.
 
+use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use datafusion::arrow::array::{AsArray, LargeBinaryArray, RecordBatch};
@@ -22,7 +23,6 @@ use kronfusion::execution::{Behaviour, Wrapper};
 use prost::Message;
 
 use crate::codec;
-use crate::worker::Host;
 
 /// The metrics that a task has once it has given its last batch: the batches, and the stored bytes behind them.
 pub const BATCHES_SENT: &str = "batches_sent";
@@ -45,8 +45,11 @@ pub struct Order {
     pub settings: HashMap<String, String>,
 }
 
-/// What a worker says of a task that it cannot finish as it is being shut down.
-pub const STOPPING: &str = "it is shutting down";
+/// The settings of a session that can change what a stage computes.
+pub const SETTINGS: [&str; 2] = ["datafusion.execution.time_zone", "datafusion.execution.enable_ansi_mode"];
+
+/// Gives the result of an order, and adds to the metrics.
+pub type Runner = Arc<dyn Fn(Order, ExecutionPlanMetricsSet) -> SendableRecordBatchStream + Send + Sync>;
 
 /// The schema of what a task gives: a row for each batch of its stage, as an Arrow stream.
 ///
@@ -71,18 +74,18 @@ pub fn unseal(sealed: &RecordBatch) -> Vec<Result<RecordBatch>> {
 pub struct Task {
     order: Arc<Mutex<Option<Order>>>,
     /// `None` on the driver.
-    host: Option<Arc<Host>>,
+    runner: Option<Runner>,
     metrics: ExecutionPlanMetricsSet,
 }
 
 impl Task {
-    pub fn node(order: Order, host: Option<Arc<Host>>) -> Arc<dyn ExecutionPlan> {
-        let task = Self { order: Arc::new(Mutex::new(Some(order))), host, metrics: Default::default() };
+    pub fn node(order: Order, runner: Option<Runner>) -> Arc<dyn ExecutionPlan> {
+        let task = Self { order: Arc::new(Mutex::new(Some(order))), runner, metrics: Default::default() };
         Wrapper::around(Arc::new(EmptyExec::new(sealed_schema())), task)
     }
 
     fn take_order(&self) -> Result<Order> {
-        let order = self.order.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let order = self.order.lock().take();
         order.ok_or_else(|| exec_datafusion_err!("a task runs only once"))
     }
 }
@@ -114,13 +117,13 @@ impl Behaviour for Task {
         _: usize,
         _: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let Some(host) = &self.host else { return internal_err!("a task runs only on a worker") };
-        Ok(Arc::clone(host).start(self.take_order()?, self.metrics.clone()))
+        let Some(runner) = &self.runner else { return internal_err!("a task runs only on a worker") };
+        Ok(runner(self.take_order()?, self.metrics.clone()))
     }
 }
 
 /// Encodes a [`Task`], and on a worker decodes it.
-pub struct TaskCodec(pub Option<Arc<Host>>);
+pub struct TaskCodec(pub Option<Runner>);
 
 impl fmt::Debug for TaskCodec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

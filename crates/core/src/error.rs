@@ -1,26 +1,33 @@
 //! The ways an estimate can fail.
 
+use serde::{Deserialize, Serialize};
+
+use crate::{Message, Part, message};
+
 /// A result with the error type of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a computation gave no result. Every message names the cause and, where there is one, the cure.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+/// Why a computation gave no result. Programs steer by the variant, and people read the [`Message`].
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     /// An option is unknown or its value is out of range.
     #[error("{0}")]
-    Option(String),
+    Option(Message),
     /// Samples, statistics or a model are malformed, or do not go together.
     #[error("{0}")]
-    Input(String),
+    Input(Message),
+    /// Samples that belong together have different shapes.
+    #[error("{0}")]
+    ShapesDiffer(Message),
     /// The job needs more memory than it may use.
     #[error("{0}")]
-    Memory(String),
+    Memory(Message),
     /// The input is sound, but it has no estimate or the solver gave up.
     ///
     /// Estimators report this in [`Fit::model`](crate::Fit::model), so that one group of a query
     /// does not fail the others.
     #[error("{0}")]
-    NoEstimate(String),
+    NoEstimate(Message),
     /// The job's [`Monitor`](crate::Monitor) asked to stop.
     #[error("cancelled")]
     Cancelled,
@@ -35,20 +42,50 @@ impl Error {
         } else {
             format!("{:.1} GB", megabytes / 1024.0)
         };
-        Self::Memory(format!(
-            "{purpose} would need {size} of memory, which the memory limit does not leave; \
-             raise the limit (--memory-limit), use fewer threads, or use smaller modes"
-        ))
+        Self::Memory(message![
+            format!("{purpose} would need {size} of memory, which the memory limit does not leave");
+            "raise ", Part::setting("memory_limit"), ", use fewer threads, or use smaller modes"
+        ])
+    }
+
+    /// The cause and the cure.
+    pub fn message(&self) -> Message {
+        let mut found = Message::from("cancelled");
+        self.clone().map(|message| std::mem::replace(&mut found, message));
+        found
+    }
+
+    /// The same kind of error with another message.
+    pub fn map(self, change: impl FnOnce(Message) -> Message) -> Self {
+        match self {
+            Self::Option(message) => Self::Option(change(message)),
+            Self::Input(message) => Self::Input(change(message)),
+            Self::ShapesDiffer(message) => Self::ShapesDiffer(change(message)),
+            Self::Memory(message) => Self::Memory(change(message)),
+            Self::NoEstimate(message) => Self::NoEstimate(change(message)),
+            Self::Cancelled => Self::Cancelled,
+        }
     }
 }
 
-/// Returns early with a formatted [`Error`] of the given variant unless the condition holds.
+/// Returns early with an [`Error`] of the given variant. It takes a format string, or a [`message!`] in brackets.
+#[macro_export]
+macro_rules! bail {
+    ($variant:ident, [$($parts:tt)+] $(,)?) => {
+        return Err($crate::Error::$variant($crate::message![$($parts)+]).into())
+    };
+    ($variant:ident, $($format:tt)+) => {
+        return Err($crate::Error::$variant(format!($($format)+).into()).into())
+    };
+}
+
+/// Calls [`bail!`] unless the condition holds.
 #[macro_export]
 macro_rules! ensure {
-    ($condition:expr, $variant:ident, $($message:tt)+) => {
+    ($condition:expr, $($error:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::Error::$variant(format!($($message)+)).into());
+            $crate::bail!($($error)+);
         }
     };
 }

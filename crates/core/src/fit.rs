@@ -1,6 +1,6 @@
 //! What an estimator returns.
 
-use crate::{Axes, Centring, Error, Kind, Method, Model, Result, kernel};
+use crate::{Axes, Centring, Error, Kind, Model, Result};
 
 /// A model with the account of how it was fitted, or the reason why there is none.
 #[derive(Debug, Clone)]
@@ -57,18 +57,7 @@ impl Fit {
     }
 
     /// An account that waits for its outcome.
-    pub(crate) fn begin(method: Method, axes: Axes, n: u64, dropped: u64, centring: Centring) -> Self {
-        let kind = if method == Method::TeraLasso { Kind::Sum } else { Kind::Product };
-        Self {
-            n,
-            dropped,
-            centring: Some(centring),
-            passes: 1,
-            ..Self::blank(method.name().into(), kind, axes)
-        }
-    }
-
-    fn blank(method: String, kind: Kind, axes: Axes) -> Self {
+    pub(crate) fn blank(method: String, kind: Kind, axes: Axes) -> Self {
         Self {
             method,
             kind,
@@ -88,25 +77,9 @@ impl Fit {
         }
     }
 
-    /// Records a model and its residual, or that there is no estimate. Any other error is passed on.
-    pub(crate) fn end(mut self, outcome: Result<(Model, f64)>, tol: f64) -> Result<Self> {
-        match outcome {
-            Ok((model, residual)) => {
-                // A path is solved just enough to score it, so the finished model may differ by a few edges.
-                let chosen = self.path.iter_mut().filter(|point| Some(&point.rho) == self.rho.as_ref());
-                chosen.for_each(|point| point.edges = model.edge_counts());
-                (self.model, self.residual, self.converged) =
-                    (Ok(model.with_centring(self.centring.clone())), Some(residual), residual <= tol)
-            }
-            Err(Error::NoEstimate(problem)) => self.model = Err(problem),
-            Err(error) => return Err(error),
-        }
-        Ok(self)
-    }
-
     /// The model, or its problem as an error.
     pub fn model(&self) -> Result<&Model> {
-        self.model.as_ref().map_err(|problem| Error::NoEstimate(problem.clone()))
+        self.model.as_ref().map_err(|problem| Error::NoEstimate(problem.as_str().into()))
     }
 
     /// The root-mean-square Fisher–Rao error to expect of each factor of a maximum-likelihood product model.
@@ -122,43 +95,5 @@ impl Fit {
         };
         // Shrinkage trades this error for a bias that n and the shape do not tell.
         (self.shrinkage == Some(0.0)).then(|| shape.sizes().iter().enumerate().map(error).collect())
-    }
-
-    /// Notes the factors whose eigenvalues are expected to be off by a factor of two or more.
-    pub(crate) fn note_few_samples(&mut self) {
-        let sizes = self.axes.shape().sizes();
-        for (mode, error) in self.expected_errors().into_iter().flatten().enumerate() {
-            // The logarithms of the errors fill a semicircle, whose edge is twice their root mean square.
-            let thompson = 2.0 * error * (2.0 / sizes[mode] as f64).sqrt();
-            if thompson >= std::f64::consts::LN_2 {
-                self.notes.push(format!(
-                    "the samples are too few for the factor of {}: expect it to be off by a factor of two or more \
-                     in some directions; add samples, set shrinkage, or use a sparse method",
-                    self.axes.describe_mode(mode)
-                ));
-            }
-        }
-    }
-
-    /// Notes the modes whose index means make up most of what was taken for variance.
-    pub(crate) fn note_index_means(&mut self, offsets: &[Vec<f64>], variance: f64) {
-        let shares =
-            offsets.iter().map(|offsets| kernel::dot(offsets, offsets) / offsets.len() as f64 / variance);
-        for (mode, share) in shares.enumerate().filter(|&(_, share)| share > 0.5) {
-            if self.axes.shape().fibres(mode) as u64 * self.n >= 10 && self.centring != Some(Centring::Zero) {
-                let mut modes = vec![mode];
-                if let Some(Centring::Modes(removed)) = &self.centring {
-                    modes.extend(removed);
-                    modes.sort_unstable();
-                }
-                self.notes.push(format!(
-                    "the index means of {} are {:.0}% of the variance and can pass for dependence; \
-                     remove them with --mean {modes} (in SQL, mean: [{modes}])",
-                    self.axes.describe_mode(mode),
-                    100.0 * share,
-                    modes = Centring::Modes(modes)
-                ));
-            }
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::{Error, Result};
+use crate::{Error, Message, Plain, Result, Wording};
 
 /// Watches running computations, which call it from any thread.
 pub trait Monitor: Debug + Send + Sync {
@@ -13,15 +13,23 @@ pub trait Monitor: Debug + Send + Sync {
     /// Receives the latest residual of a solver.
     fn residual(&self, residual: f64);
 
+    /// Receives the number of edges that a search for a graph has reached.
+    fn edges(&self, _edges: usize) {}
+
     /// Grants or refuses memory. What is `optional` only saves time, and should leave room for what is not.
     fn reserve(&self, bytes: usize, optional: bool) -> bool;
 
     /// Takes back memory that was granted.
     fn release(&self, bytes: usize);
 
-    /// On a worker, the share of the table that it reads. The samples that it keeps must cross the network.
-    fn share(&self) -> Option<f64> {
-        None
+    /// The most bytes of samples that an accumulator should keep, given those of a subsample that steers scans well.
+    fn most_kept(&self, _subsample: usize) -> usize {
+        usize::MAX
+    }
+
+    /// How the problems and notes of a result are worded.
+    fn wording(&self) -> &dyn Wording {
+        &Plain
     }
 }
 
@@ -57,12 +65,22 @@ impl Job {
         self.check()
     }
 
-    pub(crate) fn share(&self) -> Option<f64> {
-        self.monitor.as_ref()?.share()
+    pub(crate) fn report_edges(&self, edges: usize) -> Result<()> {
+        self.monitor.iter().for_each(|monitor| monitor.edges(edges));
+        self.check()
+    }
+
+    pub(crate) fn most_kept(&self, subsample: usize) -> usize {
+        self.monitor.as_ref().map_or(usize::MAX, |monitor| monitor.most_kept(subsample))
+    }
+
+    /// A message in the words of whoever runs the job.
+    pub fn say(&self, message: &Message) -> String {
+        message.worded(self.monitor.as_ref().map_or(&Plain, |monitor| monitor.wording()))
     }
 
     /// A lease on no memory yet.
-    pub(crate) fn lease(&self) -> Lease {
+    pub fn lease(&self) -> Lease {
         Lease { job: self.clone(), bytes: 0 }
     }
 
@@ -93,7 +111,7 @@ impl Lease {
     }
 
     /// Returns whether the lease now has this size. Shrinking always succeeds.
-    pub(crate) fn resize(&mut self, bytes: usize, optional: bool) -> bool {
+    pub fn resize(&mut self, bytes: usize, optional: bool) -> bool {
         match &self.job.monitor {
             Some(monitor) if bytes < self.bytes => monitor.release(self.bytes - bytes),
             Some(monitor) if bytes > self.bytes && !monitor.reserve(bytes - self.bytes, optional) => {

@@ -1,11 +1,8 @@
 //! The mathematics of kronfusion: covariance and dependence graphs of tensor-valued samples.
 //!
-//! [`Samples`] stream into a mergeable accumulator, and a solver runs on what that holds.
-//!
-//! | accumulator | holds | solvers |
-//! | --- | --- | --- |
-//! | [`GramAccumulator`] | mode [`Grams`] | [`teralasso()`], [`teralasso_path`], [`gemini`] |
-//! | [`SampleAccumulator`] | the samples, their scatter or a subsample | [`flip_flop()`], [`tlasso`] |
+//! Each [`Method`] is an entry in one table of estimators. [`Samples`] stream into the mergeable [`Accumulator`] of a
+//! pass, and the estimator then asks for another pass or gives its result: see [`Estimate`]. For samples or [`Grams`]
+//! in memory, [`flip_flop()`], [`tlasso()`], [`teralasso()`] and [`gemini()`] do all that in one call.
 //!
 //! Each returns a [`Fit`] with a [`Model`]. Modes and indices count from 0 here, and from 1 in messages.
 //!
@@ -20,39 +17,44 @@
 //! # Ok::<(), kronfusion_core::Error>(())
 //! ```
 
-mod anderson;
+mod axes;
 mod error;
+mod estimators;
 mod fit;
-mod flip_flop;
 mod grams;
 mod grid;
 mod job;
 mod kernel;
 mod linalg;
 mod mean;
+mod message;
 mod model;
 mod options;
-mod pass;
+mod passes;
 mod samples;
 mod shape;
 mod simulate;
-mod sparse;
-mod spectrum;
-mod teralasso;
-mod whitener;
+mod solvers;
+mod wire;
 
+pub use axes::{Alignment, Axes, Labels};
 pub use error::{Error, Result};
+pub use estimators::flip_flop::flip_flop;
+pub use estimators::gemini::gemini;
+pub use estimators::teralasso::teralasso;
+pub use estimators::teralasso_path::teralasso_path;
+pub use estimators::tlasso::tlasso;
+pub use estimators::{Estimate, Estimation, Estimator, Method, ModelArgument, Outcome, Reads, Returns, Step};
 pub use fit::{Fit, PathPoint};
-pub use flip_flop::{Moments, SampleAccumulator, SampleState, Scans, Stage, Tracer, flip_flop, tlasso};
-pub use grams::{GramAccumulator, Grams};
+pub use grams::Grams;
 pub use job::{Job, Lease, Monitor};
 pub use kernel::Real;
 pub use linalg::{Matrix, flatten, square_matrix};
 pub use mean::Centring;
-pub use model::{Edge, Kind, Model, Norm};
-pub use options::{Method, Missing, Options, Penalty, PerMode, Updates, parse_labels};
+pub use message::{Message, Part, Place, Plain, Wording};
+pub use model::{Edge, Factor, Kind, Model, Norm};
+pub use options::{Missing, OptionSpec, Options, parse_labels};
+pub use passes::{Accumulator, Gaps, GramAccumulator, Request, State};
 pub use samples::{Samples, Width};
-pub use shape::{Axes, Labels, MAX_CELLS, MAX_ORDER, SHAPES_DIFFER, Shape};
+pub use shape::{MAX_CELLS, MAX_ORDER, Shape};
 pub use simulate::Graph;
-pub use sparse::{gemini, sparse_solver_bytes, teralasso, teralasso_path};
-pub use whitener::Whitener;

@@ -60,6 +60,11 @@ pub(crate) fn diagonal(matrix: &Matrix) -> Vec<f64> {
     matrix.diagonal().column_vector().iter().copied().collect()
 }
 
+/// The diagonal of Aᵀ A.
+pub(crate) fn squared_column_norms(matrix: &Matrix) -> Vec<f64> {
+    matrix.col_iter().map(|column| column.squared_norm_l2()).collect()
+}
+
 pub(crate) fn mean_diagonal(matrix: &Matrix) -> f64 {
     matrix.diagonal().column_vector().sum() / matrix.nrows() as f64
 }
@@ -72,6 +77,11 @@ pub(crate) fn from_diagonal(entries: &[f64]) -> Matrix {
 
 pub(crate) fn shift_diagonal(matrix: &mut Matrix, by: f64) {
     (0..matrix.nrows()).for_each(|i| matrix[(i, i)] += by);
+}
+
+/// The rows and columns of a square matrix that have these indices.
+pub(crate) fn submatrix(matrix: &Matrix, indices: &[usize]) -> Matrix {
+    Mat::from_fn(indices.len(), indices.len(), |i, j| matrix[(indices[i], indices[j])])
 }
 
 /// diag(s) A diag(s).
@@ -234,8 +244,7 @@ impl Eigen {
         }
         let mut whole = Self { values: diagonal(matrix), vectors: Mat::identity(d, d) };
         for members in blocks.iter().filter(|members| members.len() > 1) {
-            let size = members.len();
-            let block = Self::of_block(&Mat::from_fn(size, size, |i, j| matrix[(members[i], members[j])]))?;
+            let block = Self::of_block(&submatrix(matrix, members))?;
             for (j, &column) in members.iter().enumerate() {
                 whole.values[column] = block.values[j];
                 let out = whole.vectors.col_as_slice_mut(column);

@@ -4,12 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use crate::kernel::Real;
-use crate::{Error, Result, Shape};
+use crate::{Alignment, Error, Result, Shape, bail};
 
 /// The structure of the mean.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Centring {
     /// Each cell has its own mean.
     Cell,
@@ -31,6 +32,12 @@ impl Centring {
     pub fn check(&self, shape: &Shape) -> Result<()> {
         let Self::Modes(modes) = self else { return Ok(()) };
         modes.iter().try_for_each(|&mode| shape.mode(mode as i64 + 1).map(drop))
+    }
+
+    /// The same mean once the modes have been reordered.
+    pub(crate) fn aligned(&self, alignment: &Alignment) -> Self {
+        let Self::Modes(modes) = self else { return self.clone() };
+        Self::Modes(alignment.modes().positions(|(old, _)| modes.contains(&old)).collect())
     }
 
     /// Whether every cell gets a mean of its own.
@@ -106,9 +113,10 @@ impl FromStr for Centring {
             "zero" => Ok(Self::Zero),
             modes => match modes.split(',').map(mode).collect::<Option<Vec<_>>>() {
                 Some(modes) => Ok(Self::Modes(modes.into_iter().sorted().dedup().collect())),
-                None => Err(Error::Option(format!(
+                None => bail!(
+                    Option,
                     "mean is 'cell', 'grand', 'zero' or a list of modes counted from 1, not '{text}'"
-                ))),
+                ),
             },
         }
     }

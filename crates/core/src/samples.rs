@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
-use crate::kernel::{self, Real};
+use crate::kernel::{self, Extremes, Real};
 use crate::{Result, Shape, ensure};
 
 /// How sample values are held. Arithmetic is always `f64`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Width {
     /// Four bytes a value.
     F32,
@@ -42,6 +43,8 @@ pub struct Samples {
     width: Width,
     rounding: f64,
     bytes: Bytes,
+    /// Known once [`Self::check_finite`] has passed, so that the values are looked through only once.
+    extremes: Option<Box<Extremes>>,
 }
 
 /// Runs `$body` with `$values` bound to the `&[f32]` or `&[f64]` behind `$samples`.
@@ -80,7 +83,7 @@ impl Samples {
         );
         let aligned = bytes.as_ptr().align_offset(width.bytes()) == 0;
         let bytes = if aligned { bytes } else { concatenate([&bytes[..]].into_iter()) };
-        Ok(Self { shape, width, rounding: width.rounding(), bytes })
+        Ok(Self { shape, width, rounding: width.rounding(), bytes, extremes: None })
     }
 
     /// Takes `f32` or `f64` values.
@@ -167,19 +170,36 @@ impl Samples {
         ensure!(permutes, Input, "{modes:?} is no permutation of the modes of shape {}", self.shape);
         let shape = Shape::new(modes.iter().map(|&mode| self.shape.sizes()[mode]))?;
         let positions = shape.positions(&modes.iter().map(|&mode| self.shape.stride(mode)).collect_vec());
-        let transposed = with_values!(self, |values| {
-            let mut moved = Vec::with_capacity(values.len());
+        self.gathered(shape, &positions)
+    }
+
+    /// A copy of another shape, whose cells are those at these positions.
+    pub(crate) fn gathered(&self, shape: Shape, positions: &[usize]) -> Result<Self> {
+        let gathered = with_values!(self, |values| {
+            let mut moved = Vec::with_capacity(self.len() * positions.len());
             values
-                .chunks(positions.len())
+                .chunks(self.shape.cells())
                 .for_each(|sample| moved.extend(positions.iter().map(|&at| sample[at])));
             Self::new(shape, moved)?
         });
-        Ok(transposed.with_rounding(self.rounding))
+        Ok(gathered.with_rounding(self.rounding))
     }
 
     /// All values, widened.
     pub fn to_f64(&self) -> Vec<f64> {
         with_values!(self, |values| values.iter().map(|value| value.widen()).collect())
+    }
+
+    /// Whether every value is finite. An accumulator that is given these very samples reuses the work.
+    pub fn check_finite(&mut self) -> bool {
+        self.extremes = self.extremes().map(Box::new);
+        self.extremes.is_some()
+    }
+
+    /// `None` if a value is not finite.
+    pub(crate) fn extremes(&self) -> Option<Extremes> {
+        let find = || with_values!(self, |values| Extremes::of(values, self.shape.cells()));
+        self.extremes.as_deref().copied().or_else(find)
     }
 
     /// The position and value of the first NaN or infinity.
@@ -193,7 +213,7 @@ impl Samples {
     }
 
     fn with_bytes(&self, bytes: Bytes) -> Self {
-        Self { shape: self.shape.clone(), width: self.width, rounding: self.rounding, bytes }
+        Self { shape: self.shape.clone(), width: self.width, rounding: self.rounding, bytes, extremes: None }
     }
 }
 

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::linalg::{self, Matrix};
-use crate::{Axes, Error, Kind, Model, Result};
+use crate::{Axes, Error, Kind, Model, Result, bail};
 
 /// The pattern of edges in each factor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,7 +26,7 @@ impl FromStr for Graph {
         match text {
             "chain" => Ok(Self::Chain),
             "random" => Ok(Self::Random),
-            _ => Err(Error::Option(format!("the graph is 'chain' or 'random', not '{text}'"))),
+            _ => bail!(Option, "the graph is 'chain' or 'random', not '{text}'"),
         }
     }
 }
@@ -38,7 +38,7 @@ impl Graph {
         // Samples are drawn from the first stream of their seeds.
         random.set_stream(1);
         let factors = axes.shape().sizes().iter().map(|&d| self.factor(d, &mut random)).collect();
-        Model::new(kind, axes, vec![0.0], Model::from_factors(kind, factors)?.factors().to_vec())
+        Model::new(kind, axes, vec![0.0], Model::from_factors(kind, factors)?.dense_factors())
     }
 
     fn factor(self, d: usize, random: &mut impl Rng) -> Matrix {

@@ -18,17 +18,20 @@
 //! ```
 
 mod input;
-mod models;
+mod jobs;
+mod keys;
 mod plan;
 mod session;
-mod statements;
+mod sources;
 mod store;
 mod table;
 
 pub use datafusion;
 pub use kronfusion_arrow::stored::Stored;
-pub use kronfusion_core::{Axes, Centring, Edge, Fit, Grams, Kind, Matrix, Method, Model, PathPoint, Shape};
-pub use kronfusion_udfs::{Progress, aggregate_functions, expr_fn, scalar_functions};
+pub use kronfusion_core::{
+    Axes, Centring, Edge, Factor, Fit, Grams, Kind, Matrix, Method, Model, PathPoint, Shape,
+};
+pub use kronfusion_udfs::{Failure, Progress, aggregate_functions, expr_fn, scalar_functions};
 pub use session::{Settings, register, session};
 pub use table::{ParquetTable, read_parquet};
 
@@ -38,18 +41,21 @@ pub mod frontend {
     pub use kronfusion_arrow::{Hints, Layout, Order};
 
     pub use crate::input::{Candidate, Columns, Input, Selected, Table};
-    pub use crate::models::{ModelFile, describe_key, sorted_by_keys};
-    pub use crate::statements::{cause, execute};
-    pub use crate::store::Output;
-    pub use crate::table::{ROW_NUMBER, batch_rows, numbered};
+    pub use crate::jobs::{
+        Gaps, JOB_SETTINGS, ModelFile, Models, Scoring, cause, estimate, execute, register_table,
+    };
+    pub use crate::keys::describe_key;
+    pub use crate::session::parse_size;
+    pub use crate::sources::{Memory, Source, drain, open};
+    pub use crate::store::{Address, Output};
 }
 
 /// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.
 #[doc(hidden)]
 pub mod execution {
     pub use crate::plan::{
-        Behaviour, Placement, Rows, TensorPlans, Traces, Wrapper, has_estimator, holds_left, scans,
+        Behaviour, NameRows, Pass, Placement, Rows, TensorPlans, Wrapper, has_estimator, holds_left, scans,
     };
-    pub use crate::store::{Address, Admit, UNREACHABLE};
+    pub use crate::store::{Address, Admit, Redirects, is_unreachable};
     pub use crate::table::{OpenShare, Reading, Share, TensorScanExec};
 }

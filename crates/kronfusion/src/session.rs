@@ -15,12 +15,13 @@ use datafusion::logical_expr::CreateExternalTable;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::join_selection::JoinSelection;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use kronfusion_udfs::execution::{ShapeLiterals, TensorChecks, machine_memory};
+use kronfusion_core::Wording;
+use kronfusion_udfs::execution::{FrontEnd, ShapeLiterals, TensorChecks, machine_memory};
 use kronfusion_udfs::{Progress, aggregate_functions, scalar_functions};
 
-use crate::ParquetTable;
-use crate::plan::{HoldModels, TensorPlans};
-use crate::store::CloudStores;
+use crate::plan::{HoldModels, InFileOrder, ModelsBelowUnnest, TensorPlans};
+use crate::sources;
+use crate::store::{CloudStores, Redirects};
 
 /// Adds the SQL functions and their planning rules to a context.
 ///
@@ -32,6 +33,7 @@ pub fn register(ctx: &SessionContext) {
     if !state.physical_optimizers().iter().any(|rule| rule.name() == TensorPlans.name()) {
         *state = with_rules(
             SessionStateBuilder::new_from_existing(state.clone()).with_session_id(state.session_id().into()),
+            InFileOrder { streams: false },
         )
         .build();
     }
@@ -40,7 +42,7 @@ pub fn register(ctx: &SessionContext) {
     aggregate_functions().into_iter().for_each(|function| _ = state.register_udaf(function.into()));
 }
 
-fn with_rules(mut builder: SessionStateBuilder) -> SessionStateBuilder {
+fn with_rules(mut builder: SessionStateBuilder, order: InFileOrder) -> SessionStateBuilder {
     builder.expr_planners().get_or_insert_default().insert(0, Arc::new(ShapeLiterals));
     // Type coercion gives every input of a union the tags of the first, so the check has to come before it.
     builder.analyzer().get_or_insert_default().rules.insert(0, Arc::new(TensorChecks));
@@ -48,7 +50,8 @@ fn with_rules(mut builder: SessionStateBuilder) -> SessionStateBuilder {
     if let Some(at) = rules.iter().position(|rule| rule.name() == JoinSelection::new().name()) {
         rules.insert(at + 1, Arc::new(HoldModels));
     }
-    builder.with_physical_optimizer_rule(Arc::new(TensorPlans))
+    let builder = builder.with_optimizer_rule(Arc::new(ModelsBelowUnnest));
+    builder.with_physical_optimizer_rule(Arc::new(order)).with_physical_optimizer_rule(Arc::new(TensorPlans))
 }
 
 /// A ready context with the default [`Settings`].
@@ -68,6 +71,8 @@ pub struct Settings {
     pub anonymous: bool,
     /// Where queries report how far they have got.
     pub progress: Arc<Progress>,
+    /// How the problems and notes of results spell settings; by default as SQL does.
+    pub wording: Option<Arc<dyn Wording>>,
 }
 
 impl Settings {
@@ -76,6 +81,9 @@ impl Settings {
     /// Its SQL can read whatever this process can, so do not give it queries that you do not trust.
     pub fn session(self) -> SessionContext {
         let mut config = SessionConfig::new().with_information_schema(true).with_extension(self.progress);
+        let redirects = Arc::new(Redirects::default());
+        config.set_extension(Arc::clone(&redirects));
+        self.wording.into_iter().for_each(|wording| config.set_extension(Arc::new(FrontEnd(wording))));
         let execution = &mut config.options_mut().execution;
         execution.target_partitions = self.threads.unwrap_or(execution.target_partitions);
         // Row groups of tensors must be cut by size, which only the serial writer does.
@@ -86,13 +94,13 @@ impl Settings {
         execution.sort_spill_reservation_bytes =
             execution.sort_spill_reservation_bytes.min(limit / 16 / execution.target_partitions);
         let memory_pool = Arc::new(FairSpillPool::new(limit));
-        let object_store_registry = Arc::new(CloudStores::new(self.anonymous));
+        let object_store_registry = Arc::new(CloudStores::new(self.anonymous, redirects));
         // The default runtime makes no files until it spills, so building it cannot fail.
         let runtime = RuntimeEnvBuilder::new().build().unwrap_or_default();
         let runtime = Arc::new(RuntimeEnv { memory_pool, object_store_registry, ..runtime });
 
         let builder = SessionStateBuilder::new().with_config(config).with_runtime_env(Arc::clone(&runtime));
-        let mut state = with_rules(builder.with_default_features()).build();
+        let mut state = with_rules(builder.with_default_features(), InFileOrder { streams: true }).build();
         let tables = Arc::new(ParquetTables(runtime));
         state.table_factories_mut().insert("PARQUET".into(), Arc::clone(&tables) as _);
         state.register_catalog_list(Arc::new(DynamicFileCatalog::new(
@@ -103,6 +111,25 @@ impl Settings {
         register(&ctx);
         ctx
     }
+}
+
+/// A size in bytes, from text such as `256M`.
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.to_ascii_uppercase();
+    let text = text.trim_end_matches(['B', 'I']);
+    let scaled = (1..)
+        .zip(['K', 'M', 'G', 'T'])
+        .find_map(|(power, unit)| Some((text.strip_suffix(unit)?, 1024f64.powi(power))));
+    let (number, unit) = scaled.unwrap_or((text, 1.0));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .map(|number| number * unit)
+        .filter(|&bytes| bytes >= f64::from(1 << 20));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
 }
 
 /// Opens the tables that SQL names by their path.
@@ -116,7 +143,7 @@ impl UrlTableFactory for ParquetTables {
         if !name.contains(['/', '\\', '.', '*']) && !std::path::Path::new(name).exists() {
             return Ok(None);
         }
-        Ok(Some(Arc::new(ParquetTable::open(&self.0, &[name]).await?)))
+        sources::open(&self.0, &[name]).await?.table(false).map(Some)
     }
 }
 
@@ -128,6 +155,6 @@ impl TableProviderFactory for ParquetTables {
                 "the columns of a Parquet table come from its files; leave the list of columns out"
             );
         }
-        Ok(Arc::new(ParquetTable::open(&self.0, &command.locations).await?))
+        sources::open(&self.0, &command.locations).await?.table(false)
     }
 }

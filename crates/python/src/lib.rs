@@ -1,12 +1,11 @@
 //! The native part of the `kronfusion` package. Arrow data goes in and out, and DataFusion plans do the work.
 
 mod ffi;
-mod held;
 mod model;
 mod runtime;
-mod scores;
 mod session;
 mod source;
+mod wording;
 
 use pyo3::prelude::*;
 
@@ -20,7 +19,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::{ffi::functions, model::Model, session::Session, source::Source};
+    use super::{ffi::functions, model::Model, session::Session, source::Unopened};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

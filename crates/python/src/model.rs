@@ -31,7 +31,11 @@ impl Model {
         }
     }
 
-    pub fn shape(&self) -> &Shape {
+    pub fn fitted(&self) -> Result<kronfusion::Model> {
+        self.0.model().cloned().map_err(to_datafusion)
+    }
+
+    fn shape(&self) -> &Shape {
         self.0.axes.shape()
     }
 

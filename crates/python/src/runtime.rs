@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::{DataFusionError, Result};
+use kronfusion_core::Wording;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};
+
+use crate::wording::Keywords;
 
 /// How often to look for a signal.
 const TICK: Duration = Duration::from_millis(50);
@@ -21,7 +24,11 @@ static RUNTIME: LazyLock<(u32, std::io::Result<Runtime>)> = LazyLock::new(|| {
 });
 
 pub fn exception(error: DataFusionError) -> PyErr {
-    let message = kronfusion::frontend::cause(&error);
+    worded(error, &Keywords)
+}
+
+pub fn worded(error: DataFusionError, wording: &dyn Wording) -> PyErr {
+    let message = kronfusion::frontend::cause(&error, wording);
     match error.find_root() {
         DataFusionError::ResourcesExhausted(_) => PyMemoryError::new_err(message),
         DataFusionError::Internal(_) | DataFusionError::ExecutionJoin(_) => PyRuntimeError::new_err(message),

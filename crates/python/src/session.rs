@@ -1,21 +1,22 @@
-//! The jobs that Python can ask for, each a plan like that of the command line.
+//! The jobs that Python can ask for.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::{TableReference, exec_datafusion_err, exec_err, plan_err};
-use datafusion::error::{DataFusionError, Result};
+use datafusion::common::{exec_err, plan_err};
+use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::TryStreamExt;
-use itertools::Itertools;
-use kronfusion::frontend::{Columns, Hints, Input, ModelFile, Output, Selected};
-use kronfusion::{Fit, Method, Settings, Shape, Stored, expr_fn};
-use kronfusion_cluster::{Cluster, Token};
+use kronfusion::frontend::{
+    Columns, Hints, Input, ModelFile, Models, Output, Scoring, estimate, execute, parse_size, register_table,
+};
+use kronfusion::{Fit, Method, Settings, Shape, Stored};
+use kronfusion_cluster::Cluster;
 use kronfusion_core::{Missing, Options};
-use kronfusion_udfs::execution::{WorkerShare, sample_error, to_datafusion};
+use kronfusion_udfs::execution::{FrontEnd, OrFail, to_datafusion};
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -23,9 +24,9 @@ use pyo3_arrow::PyTable;
 use serde_json::{Map, Value};
 
 use crate::model::Model;
-use crate::runtime::{exception, run};
-use crate::scores;
-use crate::source::{Opened, Source};
+use crate::runtime::{exception, run, worded};
+use crate::source::{Rows, Unopened};
+use crate::wording::{Keywords, Sql};
 
 /// How a table holds its samples, by the names of the command line's flags.
 #[derive(FromPyObject)]
@@ -77,24 +78,8 @@ fn table(batches: Vec<RecordBatch>, schema: SchemaRef) -> PyResult<PyTable> {
     PyTable::try_new(batches.map_err(|error| exception(error.into()))?, schema)
 }
 
-fn parse_options(method: Method, json: &str) -> PyResult<(Map<String, Value>, Missing)> {
-    let options = serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))?;
-    let missing =
-        Options::parse(method, &options).map_err(|error| PyValueError::new_err(error.to_string()))?.missing;
-    Ok((options, missing))
-}
-
-/// Adds the row of a malformed sample in memory to its error. A scan of files has done so itself.
-fn locate(error: DataFusionError, opened: &Opened, input: &Input, sources: &[String]) -> DataFusionError {
-    let (Some((_, fault)), Opened::Held(name, held), [column]) = (sample_error(&error), opened, sources)
-    else {
-        return error;
-    };
-    let missing = if input.allow_missing { Missing::Drop } else { Missing::Error };
-    match held.find(column, &input.hints, missing, fault).filter(|_| input.filter.is_none()) {
-        Some(row) => exec_datafusion_err!("{name}, row {row} (counting from 0), {fault}"),
-        None => error,
-    }
+fn parse(json: &str) -> PyResult<Map<String, Value>> {
+    serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 #[pymethods]
@@ -107,15 +92,14 @@ impl Session {
         authority: Option<Vec<u8>>,
     ) -> PyResult<Self> {
         let mut settings = Settings::default();
-        settings.memory_limit =
-            memory_limit.map(kronfusion_cli::parse_size).transpose().map_err(PyValueError::new_err)?;
+        settings.memory_limit = memory_limit.map(parse_size).transpose().map_err(PyValueError::new_err)?;
         (settings.threads, settings.anonymous) = (Some(rayon::current_num_threads()), anonymous);
-        let connect = |urls: Vec<String>| Cluster::at(&urls, Token::from_env()?);
-        let (ctx, mut cluster) = (settings.session(), workers.map(connect).transpose().map_err(exception)?);
-        if let Some(authority) = authority {
-            cluster = cluster.map(|cluster| cluster.with_authority(authority));
-        }
-        cluster.iter().for_each(|cluster| cluster.attach(&ctx));
+        settings.wording = Some(Arc::new(Keywords));
+        let ctx = settings.session();
+        let cluster = workers
+            .map(|urls| Cluster::attach_from_env(&ctx, &urls, authority))
+            .transpose()
+            .map_err(exception)?;
         Ok(Self { ctx, cluster })
     }
 
@@ -131,55 +115,48 @@ impl Session {
     fn fit(
         &self,
         py: Python<'_>,
-        source: Source,
+        source: Unopened,
         layout: Layout,
         method: &str,
         options: &str,
     ) -> PyResult<Model> {
-        let methods = [Method::FlipFlop, Method::TeraLasso, Method::Gemini, Method::Tlasso];
-        let method = methods.into_iter().find(|known| known.name() == method);
+        let method = Method::fitting().find(|known| known.name() == method);
         let method = method.ok_or_else(|| PyValueError::new_err("there is no such method"))?;
-        let (ctx, (options, missing)) = (self.ctx.clone(), parse_options(method, options)?);
-        if source.keep_few {
-            ctx.state_ref().write().config_mut().set_extension(Arc::new(WorkerShare(1.0)));
-        }
+        let (ctx, options) = (self.ctx.clone(), parse(options)?);
         run(py, async move {
-            let (input, opened) = (layout.input(missing)?, source.open(&ctx).await?);
-            let table = opened.table()?;
-            let Selected { frame, samples, sources, .. } = input.select(&ctx, &table).await?;
-            let model = frame.aggregate(
-                Vec::new(),
-                vec![expr_fn::estimate(method, samples, options.into()).alias("model")],
-            )?;
-            let batches = model.collect().await.map_err(|error| locate(error, &opened, &input, &sources))?;
-            let fit = batches.first().map(|batch| Fit::from_row(batch.column(0), 0));
-            Model::of(fit.transpose().map_err(to_datafusion)?.flatten(), &table.name)
+            let input = layout.input(Options::parse(method, &options).or_fail()?.missing())?;
+            let source = source.open(&ctx).await?;
+            let batch = estimate(&ctx, &*source, &input, (method, options), None).await?.try_next().await?;
+            let fit = batch.map(|batch| Fit::from_row(batch.column(0), 0)).transpose().or_fail()?;
+            Model::of(fit.flatten(), &source.to_string())
         })
     }
 
-    /// For each sample in turn, its whitened cells or else its log-likelihood.
+    /// The names of the options that each estimator of a model takes.
+    #[staticmethod]
+    fn options() -> HashMap<&'static str, Vec<&'static str>> {
+        Method::fitting().map(|method| (method.name(), method.options())).collect()
+    }
+
+    /// For each sample in turn, its whitened cells or else its log-likelihood; and which order was assumed.
     fn score<'py>(
         &self,
         py: Python<'py>,
-        source: Source,
+        source: Unopened,
         layout: Layout,
         model: &Model,
         whiten: bool,
         options: &str,
-    ) -> PyResult<Bound<'py, PyArray1<f64>>> {
-        let (ctx, model, (options, missing)) =
-            (self.ctx.clone(), model.clone(), parse_options(Method::Grams, options)?);
-        let values = run(py, async move {
-            let (input, opened) = (layout.input(missing)?, source.open(&ctx).await?);
-            let table = opened.clone().with_row_numbers().table()?;
-            let selected = input.select(&ctx, &table).await?;
-            let sources = selected.sources.clone();
-            match scores::in_order(&ctx, selected, &model, whiten, options.into()).await {
-                Ok(values) if values.is_empty() => exec_err!("{table}: there are no samples"),
-                outcome => outcome.map_err(|error| locate(error, &opened, &input, &sources)),
-            }
-        });
-        Ok(values?.into_pyarray(py))
+    ) -> PyResult<(Bound<'py, PyArray1<f64>>, Option<String>)> {
+        let (ctx, model, options) = (self.ctx.clone(), model.clone(), parse(options)?);
+        let (values, note) = run(py, async move {
+            let input = layout.input(Options::of_scores(&options).or_fail()?.missing())?;
+            let (source, models) = (source.open(&ctx).await?, Models::one(model.fitted()?)?);
+            let mut scoring = Scoring::new(&ctx, &*source, input, &models, options).await?;
+            let note = scoring.note.take().map(|note| note.worded(&Keywords));
+            Ok((scoring.values(whiten).await?, note))
+        })?;
+        Ok((values.into_pyarray(py), note))
     }
 
     /// The result of the last statement.
@@ -187,40 +164,38 @@ impl Session {
         &self,
         py: Python<'_>,
         query: String,
-        tables: HashMap<String, Source>,
+        tables: HashMap<String, Unopened>,
         overwrite: bool,
     ) -> PyResult<PyTable> {
         let ctx = self.ctx.clone();
-        let (batches, schema) = run(py, async move {
+        ctx.state_ref().write().config_mut().set_extension(Arc::new(FrontEnd(Arc::new(Sql))));
+        let job = async move {
             let (statements, mut open) = (DFParser::parse_sql(&query)?, Vec::new());
             for (name, source) in tables {
-                let opened = source.open(&ctx).await?;
-                // SQL reads a name in lower case unless it is quoted.
-                for name in [name.to_lowercase(), name].into_iter().dedup() {
-                    ctx.register_table(TableReference::bare(name), opened.table()?.provider)?;
-                }
-                open.push(opened);
+                open.push(source.open(&ctx).await?);
+                register_table(&ctx, &name, &*open[open.len() - 1])?;
             }
             let mut last = (Vec::new(), Arc::new(Schema::empty()));
             for statement in statements {
-                let batches = kronfusion::frontend::execute(&ctx, statement, overwrite).await?;
+                let batches = execute(&ctx, statement, overwrite).await?;
                 let schema = batches.schema();
                 last = (batches.try_collect().await?, schema);
             }
             Ok(last)
-        })?;
+        };
+        let (batches, schema) = run(py, async { Ok(job.await) })?.map_err(|error| worded(error, &Sql))?;
         table(batches, schema)
     }
 
     /// Writes rows that are in memory as one Parquet file.
-    fn write(&self, py: Python<'_>, source: Source, path: String, overwrite: bool) -> PyResult<()> {
+    fn write(&self, py: Python<'_>, source: Unopened, path: String, overwrite: bool) -> PyResult<()> {
         let ctx = self.ctx.clone();
         run(py, async move {
             let output = Output::prepare(&ctx, &path, overwrite).await?;
-            let Opened::Held(_, held) = source.open(&ctx).await? else {
+            let Rows::Array(memory) = source.0 else {
                 return plan_err!("only an array can be written; use COPY in kronfusion.sql for a file");
             };
-            output.write(datafusion::physical_plan::coop::make_cooperative(held.stream())).await
+            output.write(datafusion::physical_plan::coop::make_cooperative(memory.stream())).await
         })
     }
 

@@ -1,49 +1,41 @@
 //! What Python gives as a table: an array, an Arrow stream or paths.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, RecordBatchReader};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::exec_datafusion_err;
-use datafusion::common::utils::memory::RecordBatchMemoryCounter;
 use datafusion::error::Result;
-use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchStreamAdapter};
 use datafusion::prelude::SessionContext;
-use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use kronfusion::frontend::{Output, Table};
-use kronfusion::{Axes, ParquetTable, Shape};
+use kronfusion::frontend::{Memory, Source, drain, open};
+use kronfusion::{Axes, Shape};
 use kronfusion_arrow::Strided;
-use kronfusion_udfs::execution::{memory_limit, to_datafusion};
+use kronfusion_udfs::execution::to_datafusion;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3_arrow::{PyArray, PyRecordBatch, PyRecordBatchReader};
-use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use crate::held::Held;
 use crate::runtime::exception;
 
 /// An array that reading would copy is scanned again instead, from this many samples and bytes on.
 const TOO_LARGE_TO_COPY: (usize, usize) = (1000, 256 << 20);
 
 /// A table that has not been opened yet.
-#[pyclass(frozen, from_py_object)]
+#[pyclass(frozen, from_py_object, name = "Source")]
 #[derive(Clone)]
-pub struct Source {
-    rows: Rows,
-    /// Whether an estimator should keep only a subsample of it.
-    pub keep_few: bool,
-}
+pub struct Unopened(pub Rows);
 
 #[derive(Clone)]
-enum Rows {
-    Array(Held),
-    Stream(Arc<Mutex<Option<Box<dyn RecordBatchReader + Send>>>>, Arc<OnceCell<Opened>>),
+pub enum Rows {
+    Array(Memory),
+    Stream(Arc<Mutex<Option<Box<dyn RecordBatchReader + Send>>>>, Arc<OnceCell<Arc<dyn Source>>>),
     Paths(Vec<String>),
 }
 
 #[pymethods]
-impl Source {
+impl Unopened {
     /// The samples in `values`, whose `shape` and `strides` begin with those of the samples' axis.
     #[staticmethod]
     fn array(
@@ -67,102 +59,39 @@ impl Source {
             ))
         };
         let (row_bytes, samples) = read().map_err(|error| exception(to_datafusion(error)))?;
-        let keep_few =
+        let costly =
             samples.copies() && rows >= TOO_LARGE_TO_COPY.0 && rows * row_bytes >= TOO_LARGE_TO_COPY.1;
         let fields = keys.iter().flat_map(|keys| keys.schema_ref().fields().to_vec());
         let schema = Arc::new(Schema::new(fields.chain([samples.field(column).into()]).collect_vec()));
-        let held = Held::new(schema, std::iter::once(0..rows), row_bytes, move |rows| {
+        let memory = Memory::new("the array", schema, std::iter::once(0..rows), row_bytes, move |rows| {
             let keys =
                 keys.iter().flat_map(|keys| keys.columns()).map(|key| key.slice(rows.start, rows.len()));
             Ok(keys.chain([samples.read(rows.clone()).map_err(to_datafusion)?]).collect())
         });
-        Ok(Self { rows: Rows::Array(held), keep_few })
+        Ok(Self(Rows::Array(memory.costly_to_keep(costly))))
     }
 
     #[staticmethod]
     fn stream(stream: PyRecordBatchReader) -> PyResult<Self> {
-        Ok(Self {
-            rows: Rows::Stream(Arc::new(Mutex::new(Some(stream.into_reader()?))), Arc::default()),
-            keep_few: false,
-        })
+        Ok(Self(Rows::Stream(Arc::new(Mutex::new(Some(stream.into_reader()?))), Arc::default())))
     }
 
     #[staticmethod]
     fn paths(paths: Vec<String>) -> Self {
-        Self { rows: Rows::Paths(paths), keep_few: false }
+        Self(Rows::Paths(paths))
     }
 }
 
-/// A table that can be scanned any number of times.
-#[derive(Clone)]
-pub enum Opened {
-    Held(&'static str, Held),
-    /// With the folder of its file, if that is temporary.
-    Files {
-        table: ParquetTable,
-        _folder: Option<Arc<TempDir>>,
-    },
-}
-
-impl Source {
-    pub async fn open(self, ctx: &SessionContext) -> Result<Opened> {
-        match self.rows {
-            Rows::Array(held) => Ok(Opened::Held("the array", held)),
-            Rows::Paths(paths) => Ok(Opened::Files {
-                table: ParquetTable::open(&ctx.runtime_env(), &paths).await?,
-                _folder: None,
-            }),
+impl Unopened {
+    pub async fn open(self, ctx: &SessionContext) -> Result<Arc<dyn Source>> {
+        match self.0 {
+            Rows::Array(memory) => Ok(Arc::new(memory)),
+            Rows::Paths(paths) => open(&ctx.runtime_env(), &paths).await,
             Rows::Stream(reader, drained) => {
-                let reader = reader.lock().unwrap_or_else(PoisonError::into_inner).take();
-                let read = || async {
-                    drain(reader.ok_or_else(|| exec_datafusion_err!("the stream has failed"))?, ctx).await
-                };
-                drained.get_or_try_init(read).await.cloned()
+                let reader =
+                    reader.lock().take().ok_or_else(|| exec_datafusion_err!("the stream has failed"));
+                drained.get_or_try_init(|| async { drain(reader?, ctx).await }).await.cloned()
             }
         }
-    }
-}
-
-/// Keeps the batches of a stream, or writes them to a temporary file if they fill half of the memory limit.
-async fn drain(mut reader: Box<dyn RecordBatchReader + Send>, ctx: &SessionContext) -> Result<Opened> {
-    let schema = reader.schema();
-    let mut builder = RecordBatchReceiverStream::builder(Arc::clone(&schema), 2);
-    let sender = builder.tx();
-    builder.spawn_blocking(move || {
-        _ = reader.try_for_each(|batch| sender.blocking_send(batch.map_err(Into::into)).map_err(drop));
-        Ok(())
-    });
-    let (mut rest, mut batches, mut memory) = (builder.build(), Vec::new(), RecordBatchMemoryCounter::new());
-    let room = memory_limit(&ctx.task_ctx()) / 2;
-    while memory.memory_usage() <= room {
-        let Some(batch) = rest.try_next().await? else {
-            return Ok(Opened::Held("the table", Held::of_batches(schema, batches, memory.memory_usage())));
-        };
-        memory.count_batch(&batch);
-        batches.push(batch);
-    }
-    let folder = TempDir::new()?;
-    let file = folder.path().join("stream.parquet").display().to_string();
-    let all = RecordBatchStreamAdapter::new(schema, stream::iter(batches).map(Ok).chain(rest));
-    Output::prepare(ctx, &file, false).await?.write(Box::pin(all)).await?;
-    Ok(Opened::Files {
-        table: ParquetTable::open(&ctx.runtime_env(), &[file]).await?,
-        _folder: Some(folder.into()),
-    })
-}
-
-impl Opened {
-    pub fn with_row_numbers(self) -> Self {
-        match self {
-            Self::Held(name, held) => Self::Held(name, held.with_row_numbers()),
-            Self::Files { table, _folder } => Self::Files { table: table.with_row_numbers(), _folder },
-        }
-    }
-
-    pub fn table(&self) -> Result<Table> {
-        Ok(match self {
-            Self::Held(name, held) => Table { name: (*name).into(), provider: held.table()? },
-            Self::Files { table, .. } => table.clone().into(),
-        })
     }
 }

@@ -73,7 +73,8 @@ impl Report {
 
     /// Draws the `groups`, and says that `left_out` more exist.
     pub fn new(title: &str, groups: &[Group], left_out: usize) -> Result<Self> {
-        let sections = sections(groups).map_err(|error| Error::Input(format!("a figure failed: {error}")))?;
+        let sections =
+            sections(groups).map_err(|error| Error::Input(format!("a figure failed: {error}").into()))?;
         let caution = summary::unequal_penalties(
             &groups.iter().filter_map(|group| group.fit.rho.clone()).collect_vec(),
         );
@@ -104,16 +105,8 @@ fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
             let drawn =
                 alike.iter().flat_map(|(_, model)| model.edges(Some(mode), drawn_edges(size))).collect_vec();
             let strongest = drawn.iter().map(|edge| edge.partial_correlation.abs()).fold(FAINT, f64::max);
-            let linked = |index: usize| {
-                alike.iter().any(|(_, model)| {
-                    model.factors()[mode]
-                        .col_as_slice(index)
-                        .iter()
-                        .filter(|&&entry| entry != 0.0)
-                        .nth(1)
-                        .is_some()
-                })
-            };
+            let linked = alike.iter().map(|(_, model)| model.factors()[mode].linked()).collect_vec();
+            let linked = |index: usize| linked.iter().any(|linked| linked[index]);
             let arrangement = &Arrangement::of(&drawn, &(0..size).map(linked).collect_vec());
             for &(at, model) in &alike {
                 let edges = &model.edges(Some(mode), usize::MAX);

@@ -103,10 +103,14 @@ fn mode(fit: &Fit, model: &Model, mode: usize) -> Vec<String> {
         .iter()
         .zip(&edges)
         .map(|(ends, edge)| format!("  {ends:width$}  {:+.3}", edge.partial_correlation));
-    [format!("\n{}: {}{strongest}", axes.describe_mode(mode), mode_facts(fit, model, mode))]
-        .into_iter()
-        .chain(lines)
-        .collect()
+    [format!(
+        "\n{}: {}{strongest}",
+        axes.mode(mode).worded(&kronfusion_core::Plain),
+        mode_facts(fit, model, mode)
+    )]
+    .into_iter()
+    .chain(lines)
+    .collect()
 }
 
 /// A number to so many significant digits.

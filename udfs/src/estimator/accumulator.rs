@@ -2,22 +2,27 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
-use datafusion::arrow::datatypes::Int64Type;
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::{Accumulator, EmitTo, GroupsAccumulator};
 use itertools::Itertools;
-use kronfusion_arrow::stored::{Column, Stored};
-use kronfusion_core::{Grams, SampleState};
+use kronfusion_arrow::stored::Stored;
+use kronfusion_core::{Error, Grams, Lease, ModelArgument};
 
-use super::group::{Call, Finished, Group, Summary};
+use super::Aggregation;
+use super::group::{Ending, Group};
+use super::reader::Found;
 use crate::error::OrFail;
+use crate::finished;
 
 #[derive(Debug, Clone)]
 pub(super) struct Groups {
-    call: Arc<Call>,
+    call: Arc<Aggregation>,
+    /// Whether a plan node takes up the groups that need more passes.
+    rescans: bool,
+    /// Whether there is a `GROUP BY`.
+    grouped: bool,
     groups: Vec<Group>,
     /// What the groups hold on the heap.
     bytes: usize,
@@ -29,12 +34,12 @@ fn group_of(indices: &[usize], row: usize) -> usize {
 }
 
 impl Groups {
-    pub fn new(call: Call) -> Self {
-        Self { call: Arc::new(call), groups: Vec::new(), bytes: 0 }
+    pub fn new(call: Aggregation, rescans: bool, grouped: bool) -> Self {
+        Self { call: Arc::new(call), rescans, grouped, groups: Vec::new(), bytes: 0 }
     }
 
     /// Changes one group, and keeps count of the memory.
-    fn edit<T>(&mut self, group: usize, change: impl FnOnce(&mut Group, &Call) -> T) -> T {
+    fn edit<T>(&mut self, group: usize, change: impl FnOnce(&mut Group, &Aggregation) -> T) -> T {
         let group = &mut self.groups[group];
         self.bytes -= group.bytes();
         let result = change(group, &self.call);
@@ -77,6 +82,14 @@ impl GroupsAccumulator for Groups {
     ) -> Result<()> {
         self.groups.resize_with(total, Group::default);
         let call = Arc::clone(&self.call);
+        let whitening =
+            call.model_at.filter(|_| call.estimate.method.estimator().model == ModelArgument::Whitening);
+        // A row without a model to whiten by is skipped, like one without a sample.
+        let with_model = whitening.and_then(|at| values[at].logical_nulls()).map(|valid| {
+            let wanted = |row| filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row));
+            valid.iter().enumerate().map(|(row, valid)| Some(valid && wanted(row))).collect::<BooleanArray>()
+        });
+        let filter = with_model.as_ref().or(filter);
         let rows = || {
             (0..values[0].len())
                 .filter(|&row| filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row)))
@@ -87,80 +100,55 @@ impl GroupsAccumulator for Groups {
         let Some(reader) = &call.reader else {
             let mut merge = |row: usize| {
                 let Some(part) = Grams::from_row(&values[0], row)? else { return Ok(()) };
-                let asked = part.asked();
                 let merged =
-                    self.edit(group_of(indices, row), |group, call| group.merge_grams(call, part, asked));
+                    self.edit(group_of(indices, row), |group, call| group.push_statistics(call, part));
                 merged.map_err(|error| kronfusion_arrow::Error::from(error).at(row))
             };
             return rows().try_for_each(&mut merge).in_column(&call.field);
         };
-        let dropped = reader.read(&values[0], indices, filter, |group, axes, samples| {
-            self.edit(group, |group, call| match group.summary(call, axes)? {
-                Some(Summary::Grams(grams)) => Ok(grams.push(samples)?),
-                Some(Summary::Samples(kept)) => Ok(kept.push(samples)?),
-                None => Ok(()),
+        reader.read(&values[0], indices, filter, |group, found| {
+            self.edit(group, |group, call| match found {
+                Found::Complete(run) => group.accumulator(call, &run.axes)?.push(&run.samples),
+                Found::Incomplete(run) => group.drop_samples(call, run),
+                Found::Shapeless => {
+                    group.drop_row();
+                    Ok(())
+                }
             })
-        })?;
-        dropped.into_iter().for_each(|row| self.groups[group_of(indices, row)].dropped += 1);
-        Ok(())
+        })
     }
 
     fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
-        let (mut grams, mut samples, mut dropped, mut models, mut means) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for group in self.take(emit_to) {
-            let states = match group.summary {
-                Some(Summary::Grams(grams)) => (grams.state().or_fail()?, None),
-                Some(Summary::Samples(samples)) => (None, Some(samples.state().or_fail()?)),
-                None => (None, None),
-            };
-            grams.push(states.0);
-            samples.push(states.1);
-            dropped.push(Some(group.dropped as i64));
-            models.push(group.model.map(|(packed, _)| packed));
-            means.push(group.stored_mean.map(|mean| mean.to_string()));
-        }
-        let summary = if self.call.spec.needs_samples() {
-            SampleState::to_array(&samples)
-        } else {
-            Grams::to_array(&grams)
-        };
-        Ok(vec![summary, i64::array(dropped), Bytes::array(models), String::array(means)])
+        Ok(vec![Group::states(self.take(emit_to).into_iter().map(Some).collect())?])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef], indices: &[usize], total: usize) -> Result<()> {
         self.groups.resize_with(total, Group::default);
-        let (summaries, dropped, means) =
-            (&states[0], states[1].as_primitive::<Int64Type>(), states[3].as_string::<i32>());
-        self.set_models(&states[2], indices, 0..summaries.len())?;
-        for (row, mean) in means.iter().enumerate() {
-            let merge = |group: &mut Group, call: &Call| -> kronfusion_arrow::Result<()> {
-                group.dropped += dropped.value(row) as u64;
-                if !call.spec.needs_samples() {
-                    let (part, mean) = (Grams::from_row(summaries, row)?, mean.map(str::parse).transpose()?);
-                    return Ok(part.map_or(Ok(()), |part| group.merge_grams(call, part, mean))?);
-                }
-                if let Some(part) = SampleState::from_row(summaries, row)?
-                    && let Some(Summary::Samples(samples)) = group.summary(call, &part.axes)?
-                {
-                    samples.merge(part)?;
-                }
-                Ok(())
-            };
-            self.edit(group_of(indices, row), merge).in_column(&self.call.field)?;
-        }
-        Ok(())
+        (0..states[0].len()).try_for_each(|row| {
+            self.edit(group_of(indices, row), |group, call| group.merge(call, &states[0], row))
+        })
     }
 
     fn convert_to_state(&self, values: &[ArrayRef], filter: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
-        let mut rows = Self { call: Arc::clone(&self.call), groups: Vec::new(), bytes: 0 };
+        let mut rows = Self { call: Arc::clone(&self.call), groups: Vec::new(), bytes: 0, ..*self };
         rows.update_batch(values, &(0..values[0].len()).collect_vec(), filter, values[0].len())?;
         rows.state(EmitTo::All)
     }
 
     fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
         let groups = self.take(emit_to);
-        (self.call.spec.evaluate)(Finished { call: &self.call, groups })
+        let endings = self.call.for_each(groups, |group| match group.finish(&self.call, self.rescans) {
+            // Statistics have no `problem`, and one group without a complete sample must not fail the others.
+            Err(Error::NoEstimate(_)) if self.grouped => Ok(Ending::Done(None)),
+            ending => ending.or_fail(),
+        })?;
+        let split = |ending| match ending {
+            Ending::Done(outcome) => (outcome, None),
+            Ending::Unfinished(group) => (None, Some(group)),
+        };
+        let (outcomes, unfinished) = endings.into_iter().map(split).unzip();
+        let results = self.call.column(outcomes);
+        Ok(if self.rescans { finished::join(results, Group::states(unfinished)?) } else { results })
     }
 
     fn size(&self) -> usize {
@@ -171,12 +159,25 @@ impl GroupsAccumulator for Groups {
 /// An aggregate without `GROUP BY`, or over a window.
 #[derive(Debug)]
 pub(super) struct Whole {
-    pub groups: Groups,
-    /// Whether the state may be used up by its evaluation, which a window repeats.
-    pub evaluated_once: bool,
+    groups: Groups,
+    /// The memory of the state, if there is a run to take it from. A window has none, and repeats its evaluation.
+    ///
+    /// DataFusion would fail the query when the pool is overdrawn, as this state cannot spill. A lease makes the
+    /// operators that can spill give way instead.
+    lease: Option<Lease>,
 }
 
 impl Whole {
+    pub fn new(groups: Groups, in_run: bool) -> Self {
+        Self { lease: in_run.then(|| groups.call.estimate.job.lease()), groups }
+    }
+
+    fn account(&mut self) -> Result<()> {
+        let bytes = self.groups.size();
+        let granted = self.lease.as_mut().is_none_or(|lease| lease.resize(bytes, false));
+        if granted { Ok(()) } else { Err(Error::out_of_memory("the statistics", bytes)).or_fail() }
+    }
+
     fn groups(&mut self) -> &mut Groups {
         self.groups.groups.resize_with(1, Group::default);
         &mut self.groups
@@ -185,7 +186,7 @@ impl Whole {
 
 impl Accumulator for Whole {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.groups.update_batch(values, &[], None, 1)
+        self.groups.update_batch(values, &[], None, 1).and_then(|()| self.account())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
@@ -193,11 +194,11 @@ impl Accumulator for Whole {
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        self.groups.merge_batch(states, &[], 1)
+        self.groups.merge_batch(states, &[], 1).and_then(|()| self.account())
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let result = if self.evaluated_once {
+        let result = if self.lease.is_some() {
             self.groups().evaluate(EmitTo::All)
         } else {
             self.groups().clone().evaluate(EmitTo::All)
@@ -206,6 +207,6 @@ impl Accumulator for Whole {
     }
 
     fn size(&self) -> usize {
-        size_of::<Self>() + self.groups.size()
+        size_of::<Self>() + if self.lease.is_some() { 0 } else { self.groups.size() }
     }
 }

@@ -1,13 +1,14 @@
-//! What all aggregates over samples share. Each function only gives a [`Spec`].
+//! The aggregate function of each entry in core's table of estimators.
 
 mod accumulator;
+mod aggregation;
 mod group;
 mod reader;
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use accumulator::{Groups, Whole};
-use datafusion::arrow::array::ArrayRef;
+pub use aggregation::Aggregation;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{ScalarValue, plan_err};
 use datafusion::error::Result;
@@ -20,78 +21,62 @@ use datafusion::logical_expr::{
     Volatility, udaf_default_schema_name,
 };
 use datafusion::physical_expr::PhysicalExpr;
-pub(crate) use group::{Call, Finished};
-use kronfusion_arrow::stored::Stored;
-use kronfusion_core::{Grams, Method, Options, SampleState};
-pub use reader::SampleReader;
+use group::Group;
+use itertools::Itertools;
+use kronfusion_arrow::stored::{self, Stored};
+use kronfusion_core::{Grams, Method, ModelArgument, Options, Part, Reads, message};
+pub use reader::{Found, SampleReader};
 
-use crate::arguments;
-use crate::error::OrFail;
+use crate::error::{OrFail, fail};
 use crate::models::{self, Pack};
-use crate::run::RunSlot;
+use crate::run::{Run, RunSlot};
+use crate::{arguments, finished};
 
-/// What a function takes after its samples.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ModelArgument {
-    None,
-    /// A product model to whiten by.
-    Whitening,
-    /// A product model to start from, or none.
-    Start,
+/// An aggregate over samples or over stored statistics.
+#[derive(Debug, Clone)]
+pub struct Estimator {
+    method: Method,
+    signature: Signature,
+    /// Set by the physical planning rule, and so never in a window function.
+    slot: Option<RunSlot>,
+    stored: Option<Arc<OnceLock<FieldRef>>>,
+    /// Whether its result is a [`finished`] column, for a plan node that runs further passes.
+    rescans: bool,
 }
 
-/// One aggregate function.
-#[derive(Debug)]
-pub(crate) struct Spec {
-    pub method: Method,
-    pub model: ModelArgument,
-    pub doc: LazyLock<Documentation>,
-    pub returns: fn() -> DataType,
-    /// The result of each group.
-    pub evaluate: fn(Finished<'_>) -> Result<ArrayRef>,
-}
-
-impl Spec {
-    pub fn udaf(&'static self) -> AggregateUDF {
-        Estimator {
-            spec: self,
-            signature: Signature::user_defined(Volatility::Immutable),
-            slot: None,
-            stored: None,
-        }
-        .into()
-    }
-
-    /// Whether the mode Grams are not enough.
-    fn needs_samples(&self) -> bool {
-        matches!(self.method, Method::FlipFlop | Method::Tlasso)
+impl Estimator {
+    /// The function of an estimator.
+    pub fn new(method: Method) -> Self {
+        let signature = Signature::user_defined(Volatility::Immutable);
+        Self { method, signature, slot: None, stored: None, rescans: false }
     }
 
     /// Where the model and the options are among arguments of these types.
     fn roles<'a>(&self, types: impl Iterator<Item = &'a DataType>) -> Result<(Option<usize>, Option<usize>)> {
         let mut rest = types.enumerate().peekable();
         let samples = rest.next();
-        let model =
-            rest.next_if(|(_, data_type)| self.model != ModelArgument::None && models::is_model(data_type));
+        let model = rest.next_if(|(_, data_type)| {
+            self.method.estimator().model != ModelArgument::None && models::is_model(data_type)
+        });
         let options = rest.next_if(|(_, data_type)| {
             matches!(data_type, DataType::Struct(_) | DataType::Utf8View | DataType::Utf8)
         });
         if samples.is_none()
             || rest.next().is_some()
-            || self.model == ModelArgument::Whitening && model.is_none()
+            || self.method.estimator().model == ModelArgument::Whitening && model.is_none()
         {
-            let (syntax, valid) = (&self.doc.syntax_example, self.method.options().join(", "));
+            let (syntax, valid) = (self.method.estimator().syntax(), self.method.options().join(", "));
             return plan_err!("the call is {syntax}, where the options are one struct with any of {valid}");
         }
         Ok((model.map(|(at, _)| at), options.map(|(at, _)| at)))
     }
 
-    fn options(&self, given: &ScalarValue) -> Result<Options> {
+    fn parse(&self, given: &ScalarValue) -> Result<Options> {
         Options::parse(self.method, &arguments::options(given)?).or_fail()
     }
 
     /// Checks the options, and puts them and the model in the forms that are not copied for each row.
-    fn simplify(&self, mut call: AggregateFunction, context: &SimplifyContext) -> Result<Expr> {
+    fn prepare(&self, mut call: AggregateFunction, context: &SimplifyContext) -> Result<Expr> {
         let args = &mut call.params.args;
         let types = args.iter().map(|arg| context.get_data_type(arg)).collect::<Result<Vec<_>>>()?;
         let (model, options) = self.roles(types.iter())?;
@@ -99,69 +84,65 @@ impl Spec {
             args[at] = Pack::udf().call(vec![args[at].clone()]);
         }
         if let Some((at, Some(given))) = options.map(|at| (at, args[at].as_literal())) {
-            self.options(given)?;
+            self.parse(given)?;
             args[at] = arguments::as_text(arguments::options(given)?);
         }
         Ok(Expr::AggregateFunction(call))
     }
-}
 
-/// An aggregate over samples or over stored statistics.
-#[derive(Debug, Clone)]
-pub struct Estimator {
-    spec: &'static Spec,
-    signature: Signature,
-    /// Set by the physical planning rule, and so never in a window function.
-    slot: Option<RunSlot>,
-    stored: Option<Arc<OnceLock<FieldRef>>>,
-}
-
-impl Estimator {
     /// The same function, using the run of a plan, and the `stored` field of samples that a scan left untagged.
     pub fn bind(&self, slot: &RunSlot, stored: Option<Arc<OnceLock<FieldRef>>>) -> AggregateUDF {
         Self { slot: Some(slot.clone()), stored, ..self.clone() }.into()
     }
 
-    fn samples<'a>(&'a self, fields: &'a [FieldRef]) -> &'a FieldRef {
-        self.stored.as_ref().and_then(|stored| stored.get()).unwrap_or(&fields[0])
+    /// Whether it may ask for more passes than one.
+    pub fn may_rescan(&self) -> bool {
+        self.method.estimator().reads == Reads::Samples
     }
 
-    /// Whether this function may need further scans.
+    /// The same function, leaving the groups that need more passes to the plan, or not.
+    pub fn with_rescans(self, rescans: bool) -> Self {
+        Self { rescans, ..self }
+    }
+
+    /// Whether it leaves them to the plan.
     pub fn rescans(&self) -> bool {
-        self.spec.needs_samples()
+        self.rescans
     }
 
-    /// The ticket of an estimate that [`Run::redeem`](crate::execution::Run::redeem) has, given its row's `problem`.
-    pub fn ticket(problem: &str) -> Option<usize> {
-        problem.strip_prefix(group::UNFINISHED)?.parse().ok()
+    /// The call with these arguments.
+    pub fn aggregation(
+        &self,
+        exprs: &[Arc<dyn PhysicalExpr>],
+        fields: &[FieldRef],
+        run: Option<Arc<Run>>,
+    ) -> Result<Aggregation> {
+        let (model_at, options_at) = self.roles(fields.iter().map(|field| field.data_type()))?;
+        let options =
+            options_at.map(|at| self.parse(&arguments::constant(&exprs[at], "options")?)).transpose()?;
+        let estimate =
+            self.method.with(&options.unwrap_or_default(), &run.as_ref().map(Run::job).unwrap_or_default());
+        let samples = self.stored.as_ref().and_then(|stored| stored.get()).unwrap_or(&fields[0]);
+        Aggregation::new(estimate, samples, model_at, run)
     }
 
-    /// What reads the first of these arguments.
-    pub fn reader(&self, exprs: &[Arc<dyn PhysicalExpr>], fields: &[FieldRef]) -> Result<SampleReader> {
-        SampleReader::new(self.samples(fields), self.options(exprs, fields)?.missing)
-    }
-
-    fn options(&self, exprs: &[Arc<dyn PhysicalExpr>], fields: &[FieldRef]) -> Result<Options> {
-        match self.spec.roles(fields.iter().map(|field| field.data_type()))?.1 {
-            Some(at) => self.spec.options(&arguments::constant(&exprs[at], "options")?),
-            None => Ok(Options::default()),
-        }
-    }
-
-    fn groups(&self, args: &AccumulatorArgs<'_>) -> Result<Groups> {
+    fn groups(&self, args: &AccumulatorArgs<'_>, grouped: bool) -> Result<Groups> {
         if args.is_distinct {
             return plan_err!("{} does not take DISTINCT; use SELECT DISTINCT in a subquery", self.name());
         }
-        let (model_at, _) = self.spec.roles(args.expr_fields.iter().map(|field| field.data_type()))?;
-        let (options, run) =
-            (self.options(args.exprs, args.expr_fields)?, self.slot.as_ref().and_then(RunSlot::get));
-        Ok(Groups::new(Call::new(self.spec, self.samples(args.expr_fields), model_at, options, run)?))
+        let call =
+            self.aggregation(args.exprs, args.expr_fields, self.slot.as_ref().and_then(RunSlot::get))?;
+        Ok(Groups::new(call, self.rescans, grouped))
     }
+}
+
+fn state_type() -> Result<DataType> {
+    Ok(Group::states(Vec::new())?.data_type().clone())
 }
 
 impl PartialEq for Estimator {
     fn eq(&self, other: &Self) -> bool {
-        self.spec.method == other.spec.method
+        (self.method, self.rescans) == (other.method, other.rescans)
     }
 }
 
@@ -169,13 +150,13 @@ impl Eq for Estimator {}
 
 impl std::hash::Hash for Estimator {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.spec.method.hash(state);
+        self.method.hash(state);
     }
 }
 
 impl AggregateUDFImpl for Estimator {
     fn name(&self) -> &str {
-        self.spec.method.name()
+        self.method.name()
     }
 
     fn signature(&self) -> &Signature {
@@ -183,7 +164,17 @@ impl AggregateUDFImpl for Estimator {
     }
 
     fn documentation(&self) -> Option<&Documentation> {
-        Some(&self.spec.doc)
+        static DOCS: LazyLock<Vec<Documentation>> = LazyLock::new(|| {
+            let document = |method: &Method| {
+                let (estimator, options) =
+                    (method.estimator(), method.options().iter().map(|name| format!("`{name}`")).join(", "));
+                let description =
+                    format!("{}. {} Options: {options}.", estimator.summary, estimator.description);
+                arguments::documentation(&estimator.syntax(), &description, estimator.example)
+            };
+            Method::ALL.iter().map(document).collect()
+        });
+        DOCS.get(Method::ALL.iter().position(|&method| method == self.method)?)
     }
 
     fn schema_name(&self, params: &AggregateFunctionParams) -> Result<String> {
@@ -196,20 +187,26 @@ impl AggregateUDFImpl for Estimator {
     }
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        let (_, options) = self.spec.roles(types.iter())?;
+        let (_, options) = self.roles(types.iter())?;
         if let Some(DataType::Struct(fields)) = options.map(|at| &types[at]) {
             let names = fields.iter().map(|field| (field.name().clone(), serde_json::Value::Null)).collect();
-            Options::parse(self.spec.method, &names).or_fail()?;
+            Options::parse(self.method, &names).or_fail()?;
         }
-        if Grams::is(&types[0]) && (self.spec.needs_samples() || self.spec.model == ModelArgument::Whitening)
-        {
-            return plan_err!(
-                "{} needs the samples, as mode Grams do not determine its result; \
-                 give it the tensor column, or fit stored statistics with teralasso or gemini",
-                self.name()
-            );
+        let estimator = self.method.estimator();
+        if Grams::is(&types[0]) && !estimator.takes_statistics() {
+            let mut message = message![
+                Part::Estimator(self.name().into()), " needs the samples, as mode Grams do not determine its result";
+                "give it the tensor column, or fit stored statistics with "
+            ];
+            let others = Method::fitting().filter(|other| other.estimator().takes_statistics());
+            message.cure.extend(Itertools::intersperse(
+                others.map(|other| Part::Estimator(other.name().into())),
+                " or ".into(),
+            ));
+            return fail(datafusion::error::DataFusionError::Plan, message);
         }
-        Ok((self.spec.returns)())
+        let result = stored::outcomes(estimator.returns(), Vec::new()).data_type().clone();
+        Ok(if self.rescans { finished::data_type(&result, &state_type()?) } else { result })
     }
 
     fn order_sensitivity(&self) -> AggregateOrderSensitivity {
@@ -217,27 +214,16 @@ impl AggregateUDFImpl for Estimator {
     }
 
     fn simplify(&self) -> Option<AggregateFunctionSimplification> {
-        let spec = self.spec;
-        Some(Box::new(move |call, context| spec.simplify(call, context)))
+        let function = self.clone();
+        Some(Box::new(move |call, context| function.prepare(call, context)))
     }
 
     fn state_fields(&self, args: StateFieldsArgs<'_>) -> Result<Vec<FieldRef>> {
-        let summary = if self.spec.needs_samples() { SampleState::data_type() } else { Grams::data_type() };
-        let parts = [
-            ("summary", summary),
-            ("dropped", DataType::Int64),
-            ("model", DataType::BinaryView),
-            ("mean", DataType::Utf8),
-        ];
-        Ok(parts
-            .map(|(name, data_type)| {
-                Arc::new(Field::new(format_state_name(args.name, name), data_type, true))
-            })
-            .into())
+        Ok(vec![Arc::new(Field::new(format_state_name(args.name, "state"), state_type()?, true))])
     }
 
     fn accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(Whole { groups: self.groups(&args)?, evaluated_once: self.slot.is_some() }))
+        Ok(Box::new(Whole::new(self.groups(&args, false)?, self.slot.is_some())))
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs<'_>) -> bool {
@@ -245,6 +231,6 @@ impl AggregateUDFImpl for Estimator {
     }
 
     fn create_groups_accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(self.groups(&args)?))
+        Ok(Box::new(self.groups(&args, true)?))
     }
 }

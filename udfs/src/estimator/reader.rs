@@ -7,10 +7,21 @@ use datafusion::arrow::compute::filter;
 use datafusion::arrow::datatypes::FieldRef;
 use datafusion::error::Result;
 use itertools::Itertools;
-use kronfusion_arrow::{Error, Hints, Layout};
-use kronfusion_core::{Axes, Missing, Samples};
+use kronfusion_arrow::{Error, Hints, Layout, Run};
+use kronfusion_core::{self as core, Axes, Missing};
 
 use crate::error::OrFail;
+
+/// Some rows of one group.
+#[derive(Debug, Clone, Copy)]
+pub enum Found<'a> {
+    /// Samples to use.
+    Complete(&'a Run),
+    /// Samples that are dropped for their missing cells.
+    Incomplete(&'a Run),
+    /// A row that is dropped for a null in place of a list.
+    Shapeless,
+}
 
 /// Reads the sample argument of an aggregate.
 #[derive(Debug, Clone)]
@@ -28,55 +39,52 @@ impl SampleReader {
     }
 
     /// The shape, names and labels, if the field tells them.
-    pub(super) fn axes(&self) -> Option<Axes> {
+    pub fn axes(&self) -> Option<Axes> {
         self.layout.as_ref()?.axes().ok()?
     }
 
-    /// Calls `push(group, axes, samples)` for the complete samples in the rows that are `wanted`.
+    /// Calls `push(group, found)` for the samples in the rows that are `wanted`.
     ///
-    /// `groups` has the group of each row, or nothing if there is only one. Returns the rows that were dropped.
+    /// `groups` has the group of each row, or nothing if there is only one.
     pub fn read(
         &self,
         array: &ArrayRef,
         groups: &[usize],
         wanted: Option<&BooleanArray>,
-        mut push: impl FnMut(usize, &Axes, &Samples) -> kronfusion_arrow::Result<()>,
-    ) -> Result<Vec<usize>> {
-        let Some(layout) = &self.layout else { return Ok(Vec::new()) };
+        mut push: impl FnMut(usize, Found<'_>) -> core::Result<()>,
+    ) -> Result<()> {
+        let Some(layout) = &self.layout else { return Ok(()) };
         let kept = wanted.map(|wanted| wanted.iter().positions(|wanted| wanted == Some(true)).collect_vec());
         let original = |row: usize| kept.as_ref().map_or(row, |kept| kept[row]);
         let array = wanted.map_or_else(|| Ok(Arc::clone(array)), |wanted| filter(array, wanted))?;
         let mut sort = || {
             // Not checked earlier, as the final stage of an aggregate may not know a tag that the first one does.
-            let tensors = layout.require_shape()?.read(&array)?.finite(self.missing)?;
-            for run in &tensors.runs {
-                let mut push = |group: usize, at: usize, samples: &Samples| {
-                    push(group, &run.axes, samples).map_err(|error| match error {
-                        Error::Core(kronfusion_core::Error::Input(_)) => error.at(run.rows[at]),
-                        other => other,
-                    })
+            let mut tensors = layout.require_shape()?.read(&array)?;
+            let dropped = tensors.keep_complete(self.missing)?;
+            let group_of = |row: usize| groups.get(original(row)).copied().unwrap_or(0);
+            let mut push = |row: usize, found: Found<'_>| {
+                push(group_of(row), found).map_err(|error| match error {
+                    core::Error::Input(_) | core::Error::ShapesDiffer(_) => Error::from(error).at(row),
+                    other => other.into(),
+                })
+            };
+            for (runs, complete) in [(&tensors.runs, true), (&dropped.runs, false)] {
+                let mut push = |run: &Run| {
+                    push(run.rows[0], if complete { Found::Complete(run) } else { Found::Incomplete(run) })
                 };
-                if groups.is_empty() {
-                    push(0, 0, &run.samples)?;
-                    continue;
-                }
-                let members = run
-                    .rows
-                    .iter()
-                    .enumerate()
-                    .map(|(at, &row)| (groups[original(row)], at))
-                    .sorted()
-                    .collect_vec();
-                for members in members.chunk_by(|a, b| a.0 == b.0) {
-                    let ((group, first), (_, last)) = (members[0], members[members.len() - 1]);
-                    let samples = match last - first + 1 == members.len() {
-                        true => run.samples.slice(first..last + 1),
-                        false => run.samples.take(&members.iter().map(|&(_, at)| at).collect_vec()),
-                    };
-                    push(group, first, &samples)?;
+                for run in runs {
+                    if groups.is_empty() {
+                        push(run)?;
+                        continue;
+                    }
+                    let group_at = |at: &usize| group_of(run.rows[*at]);
+                    let places = (0..run.rows.len()).sorted_by_key(group_at).collect_vec();
+                    places
+                        .chunk_by(|a, b| group_at(a) == group_at(b))
+                        .try_for_each(|places| push(&run.take(places)))?;
                 }
             }
-            Ok(tensors.holes.into_iter().map(original).collect())
+            dropped.holes.iter().try_for_each(|&row| push(row, Found::Shapeless))
         };
         sort().map_err(|error: Error| error.map_row(original)).in_column(&self.field)
     }

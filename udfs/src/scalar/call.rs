@@ -3,16 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array};
-use datafusion::arrow::compute::cast;
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt64Array};
+use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, Field, Int64Type};
-use datafusion::common::{ScalarValue, plan_err};
+use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs};
 use itertools::Itertools;
-use kronfusion_arrow::stored::Column;
 use kronfusion_arrow::{Error, Hints, Layout, Run, Tensors, tensor};
-use kronfusion_core::{Kind, Matrix, Method, Missing, Model, Options, Samples, ensure, square_matrix};
+use kronfusion_core::{Kind, Matrix, Missing, Model, Options, Samples, ensure, square_matrix};
 
 use crate::arguments;
 use crate::error::OrFail;
@@ -56,14 +55,9 @@ impl Call<'_> {
             ColumnarValue::Scalar(value) => value.to_array()?,
         };
         let read = || {
-            let Some(run) = Layout::new(self.field(at), Hints::default())?
-                .read(&array)?
-                .finite(Missing::Error)?
-                .runs
-                .pop()
-            else {
-                return Ok(None);
-            };
+            let mut tensors = Layout::new(self.field(at), Hints::default())?.read(&array)?;
+            tensors.keep_complete(Missing::Error)?;
+            let Some(run) = tensors.runs.pop() else { return Ok(None) };
             let shape = run.samples.shape();
             ensure!(
                 matches!(shape.sizes(), [rows, columns] if rows == columns),
@@ -72,11 +66,9 @@ impl Call<'_> {
             );
             Ok::<_, Error>(square_matrix(&run.samples.to_f64()))
         };
-        let explain = |error| {
-            kronfusion_core::Error::Input(format!(
-                "argument {} must be a square matrix, as a list of rows: {error}",
-                at + 1
-            ))
+        let explain = |error: Error| {
+            let place = format!("argument {} must be a square matrix, as a list of rows: ", at + 1);
+            error.into_cause().map(|message| message.after(place))
         };
         if array.data_type().is_null() { Ok(None) } else { read().map_err(explain).or_fail() }
     }
@@ -110,11 +102,13 @@ impl Call<'_> {
         (0..self.rows()).map(one).collect()
     }
 
-    /// What the options after a model say about incomplete samples.
-    fn missing(&self) -> Result<Missing> {
+    /// The options after a model.
+    pub fn options(&self) -> Result<Options> {
         match self.args.args.get(2) {
-            None => Ok(Missing::Error),
-            Some(ColumnarValue::Scalar(options)) => missing(options),
+            None => Ok(Options::default()),
+            Some(ColumnarValue::Scalar(options)) => {
+                Options::of_scores(&arguments::options(options)?).or_fail()
+            }
             Some(ColumnarValue::Array(_)) => plan_err!("options must be constant"),
         }
     }
@@ -141,58 +135,68 @@ impl Call<'_> {
         Ok(found)
     }
 
-    /// Calls `each(model, samples, their rows)` for the samples in the first argument, by the model in the second.
+    /// Calls `each(model, samples, the run they are of)` for the samples in the first argument that have a model in
+    /// the second. The samples are in the order of the model's indices, and the run in its own.
     pub fn score(
         &self,
-        mut each: impl FnMut(&Model, &Samples, &[usize]) -> kronfusion_core::Result<()>,
+        mut each: impl FnMut(&Model, &Samples, &Run) -> kronfusion_core::Result<()>,
     ) -> Result<()> {
         let (field, models) = (self.field(0), self.rows_by_model(1)?);
-        let Some((first, _)) = models.first().filter(|_| !field.data_type().is_null()) else { return Ok(()) };
-        let mut model_of = vec![None; self.rows()];
-        models
-            .iter()
-            .enumerate()
-            .for_each(|(model, (_, rows))| rows.iter().for_each(|&row| model_of[row] = Some(model)));
-        let (array, missing) = (self.array(0)?, self.missing()?);
-        let mut visit = || {
-            // Flat values can only mean the model's shape.
-            let layout = Layout::new(field, Hints::default())?.or_shape(first.shape());
-            for run in layout.read(&array)?.finite(missing)?.runs {
-                let places = (0..run.rows.len())
-                    .filter_map(|at| Some((model_of[run.rows[at]]?, at)))
-                    .sorted()
-                    .collect_vec();
-                for places in places.chunk_by(|a, b| a.0 == b.0) {
-                    let (model, places) =
-                        (&models[places[0].0].0, places.iter().map(|&(_, at)| at).collect_vec());
-                    let samples = if places.len() == run.rows.len() {
-                        run.samples.clone()
-                    } else {
-                        run.samples.take(&places)
-                    };
-                    let rows = places.iter().map(|&at| run.rows[at]).collect_vec();
-                    run.axes.expect_cells_of(model.axes())?;
-                    each(model, &samples, &rows).map_err(|error| Error::from(error).at(rows[0]))?;
+        if models.is_empty() || field.data_type().is_null() {
+            return Ok(());
+        }
+        let (array, options, layout) =
+            (self.array(0)?, self.options()?, Layout::new(field, Hints::default()).in_column(field)?);
+        // Flat values can only mean their model's shape.
+        for (shape, models) in models.iter().into_group_map_by(|(model, _)| model.shape()) {
+            let pairs = models.iter().flat_map(|(model, rows)| rows.iter().map(move |&row| (row, model)));
+            let (rows, model_of): (Vec<_>, Vec<_>) = pairs.sorted_by_key(|&(row, _)| row).unzip();
+            let mut visit = || {
+                let chosen =
+                    || take(&array, &rows.iter().map(|&row| row as u64).collect::<UInt64Array>(), None);
+                let array = if rows.len() == array.len() { Arc::clone(&array) } else { chosen()? };
+                let mut tensors = layout.clone().or_shape(shape).read(&array)?;
+                tensors.keep_complete(options.missing())?;
+                for run in tensors.runs {
+                    let (axes, model_at) = (options.label(&run.axes)?, |at: &usize| model_of[run.rows[*at]]);
+                    let places =
+                        (0..run.rows.len()).sorted_by_key(|at| Arc::as_ptr(model_at(at))).collect_vec();
+                    for places in places.chunk_by(|a, b| Arc::ptr_eq(model_at(a), model_at(b))) {
+                        let (model, mut own) =
+                            (model_at(&places[0]), Run { axes: axes.clone(), ..run.take(places) });
+                        let first = own.rows[0];
+                        own.rows.iter_mut().for_each(|row| *row = rows[*row]);
+                        let samples = axes.alignment_to_model(model.axes()).and_then(|alignment| {
+                            alignment.map_or_else(
+                                || Ok(own.samples.clone()),
+                                |alignment| alignment.samples(&own.samples),
+                            )
+                        });
+                        samples
+                            .and_then(|samples| each(model, &samples, &own))
+                            .map_err(|error| Error::from(error).at(first))?;
+                    }
                 }
-            }
-            Ok::<_, Error>(())
-        };
-        visit().in_column(field)
+                Ok(())
+            };
+            visit().map_err(|error: Error| error.map_row(|row| rows[row])).in_column(field)?;
+        }
+        Ok(())
     }
 
     /// `number(squared distance, model)` for each sample.
-    pub fn per_distance(
+    pub fn per_distance<T: Clone>(
         &self,
-        number: impl Fn(f64, &Model) -> kronfusion_core::Result<f64>,
-    ) -> Result<ArrayRef> {
+        number: impl Fn(f64, &Model) -> kronfusion_core::Result<T>,
+    ) -> Result<Vec<Option<T>>> {
         let mut numbers = vec![None; self.rows()];
-        self.score(|model, samples, rows| {
-            for (&row, squared) in rows.iter().zip(model.squared_distances(samples)?) {
+        self.score(|model, samples, run| {
+            for (&row, squared) in run.rows.iter().zip(model.squared_distances(samples)?) {
                 numbers[row] = Some(number(squared, model)?);
             }
             Ok(())
         })?;
-        Ok(f64::array(numbers))
+        Ok(numbers)
     }
 
     /// The tensor column that the function promised.
@@ -200,14 +204,6 @@ impl Call<'_> {
         let layout = Layout::new(&self.args.return_field, Hints::default())?;
         tensor::array(tensors, self.rows(), layout.axes()?.as_ref().map(|axes| axes.shape()), layout.width())
     }
-}
-
-fn missing(options: &ScalarValue) -> Result<Missing> {
-    let options = arguments::options(options)?;
-    if let Some(unknown) = options.keys().find(|name| !name.eq_ignore_ascii_case("missing")) {
-        return plan_err!("there is no option '{unknown}'; the valid option is missing");
-    }
-    Ok(Options::parse(Method::Grams, &options).or_fail()?.missing)
 }
 
 /// Values in a model's shape, as the given rows of a result.

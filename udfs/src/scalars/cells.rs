@@ -10,7 +10,8 @@ use datafusion::common::utils::{SingleRowListArrayBuilder, normalize_float_zero}
 use datafusion::common::{ScalarValue, internal_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{ColumnarValue, Expr, lit};
-use kronfusion_arrow::Error;
+use kronfusion_arrow::{Error, incomplete};
+use kronfusion_core::{Error as Core, message};
 
 use crate::arguments::Doc;
 use crate::error::OrFail;
@@ -86,16 +87,15 @@ fn check(call: &Call<'_>) -> Result<ArrayRef> {
     }
     let or_missing = matches!(call.args.args[1], ColumnarValue::Scalar(ScalarValue::Boolean(Some(true))));
     let fault = |value: Option<f64>| match value {
-        Some(value) if value.is_infinite() => Some(format!("a cell is an infinity ({value}); correct it")),
+        Some(value) if value.is_infinite() => {
+            Some(Error::from(Core::Input(message![format!("a cell is an infinity ({value})"); "correct it"])))
+        }
         Some(value) if !value.is_nan() => None,
         _ if or_missing => None,
-        _ => Some(format!(
-            "a cell is {}; to skip such samples, use --missing drop",
-            if value.is_some() { "NaN" } else { "null" }
-        )),
+        _ => Some(incomplete(if value.is_some() { "a cell is NaN" } else { "a cell is null" }.into())),
     };
-    match numbers.iter().enumerate().find_map(|(row, value)| Some((row, fault(value)?))) {
-        Some((row, message)) => Err(Error::Sample { row, message }).in_column(call.field(0)),
+    match numbers.iter().enumerate().find_map(|(row, value)| Some(fault(value)?.at(row))) {
+        Some(error) => Err(error).in_column(call.field(0)),
         None => Ok(values),
     }
 }

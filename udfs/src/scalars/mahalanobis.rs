@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use datafusion::arrow::datatypes::DataType;
+use kronfusion_arrow::stored::Column;
 
 use crate::arguments::Doc;
 use crate::scalar::{Spec, Takes, result};
@@ -20,5 +21,5 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::Any, Takes::SharedModel, Takes::Any],
     arity: 2..=3,
     returns: |_| result(DataType::Float64),
-    invoke: |call| call.per_distance(|squared, _| Ok(squared.sqrt())),
+    invoke: |call| call.per_distance(|squared, _| Ok(squared.sqrt())).map(f64::array),
 };

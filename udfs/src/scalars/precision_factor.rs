@@ -19,5 +19,7 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::Model, Takes::Integer],
     arity: 2..=2,
     returns: |_| result(matrix_rows(&[]).data_type().clone()),
-    invoke: |call| Ok(matrix_rows(&call.per_mode(|model, mode| Ok(model.factors()[mode].clone()))?)),
+    invoke: |call| {
+        Ok(matrix_rows(&call.per_mode(|model, mode| Ok(model.factors()[mode].dense().into_owned()))?))
+    },
 };

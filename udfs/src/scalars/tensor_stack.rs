@@ -15,8 +15,8 @@ use crate::scalar::{Call, Spec, Takes};
 const DOC: Doc = Doc {
     syntax: "tensor_stack(a, b, …)",
     description: "One tensor from several columns, which become its first mode: a vector from numbers, a matrix \
-                  from lists of one length, and so on. It is NULL where all of them are, and has null cells \
-                  where some are.",
+                  from lists of one length, and so on. The names of the columns label that mode. It is NULL \
+                  where all of them are, and has NaN where some are.",
     example: "SELECT tensor(tensor_stack(a, b, c, d), [2, 2]) FROM (VALUES (1, 2, 3, 4)) AS wide (a, b, c, d)",
 };
 

@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::error::Result;
-use kronfusion_arrow::{Hints, Layout, Tensors, tensor};
-use kronfusion_core::Width;
+use kronfusion_arrow::{Hints, Layout, Run, Tensors, tensor};
+use kronfusion_core::{Samples, Width};
 
 use crate::arguments::Doc;
 use crate::error::OrFail;
-use crate::scalar::{Call, Spec, Takes, rows_of};
+use crate::scalar::{Call, Spec, Takes};
 
 const DOC: Doc = Doc {
     syntax: "whiten(x, model [, options])",
@@ -33,8 +33,11 @@ pub(crate) static SPEC: Spec = Spec {
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {
     let mut white = Tensors::default();
-    call.score(|model, samples, rows| {
-        white.runs.push(rows_of(model, rows.to_vec(), model.whiten(samples)?)?);
+    call.score(|model, samples, run| {
+        let values = model.whiten(samples)?;
+        let values =
+            run.axes.alignment(model.axes())?.map(|alignment| alignment.undo(&values)).unwrap_or(values);
+        white.runs.push(Run { samples: Samples::new(run.axes.shape().clone(), values)?, ..run.clone() });
         Ok(())
     })?;
     call.tensors(&white).or_fail()

@@ -5,7 +5,7 @@ use arrow::buffer::MutableBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use itertools::Itertools;
-use kronfusion_core::{Samples, Shape, ensure};
+use kronfusion_core::{Part, Samples, Shape, ensure, message};
 
 use super::{Emit, Found};
 use crate::{Error, Result, numbers};
@@ -44,10 +44,11 @@ fn split<'a>(bytes: &'a [u8], dtype: Option<&DataType>) -> Result<(Encoding, &'a
     match (parse_npy(bytes), dtype) {
         (Ok(parsed), _) => Ok(parsed),
         (Err(error), _) if bytes.starts_with(MAGIC) => Err(error),
-        (_, None) => Err(Error::input(
-            "a sample's bytes are not a .npy file; for raw values give --dtype and --shape, \
-             or in SQL use tensor(x, [3, 4], {dtype: 'f32'})",
-        )),
+        (_, None) => Err(Error::input(message![
+            "a sample's bytes are not a .npy file";
+            "for raw values give ", Part::setting("dtype"), " and ", Part::setting("shape"),
+            ", or in SQL use tensor(x, [3, 4], {dtype: 'f32'})"
+        ])),
         (_, Some(dtype)) => {
             let (size, len) = (dtype.primitive_width().unwrap_or(1), bytes.len());
             ensure!(

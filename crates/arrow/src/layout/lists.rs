@@ -89,12 +89,12 @@ enum Flaw {
 fn descend(mut array: &ArrayRef, mut range: Range<usize>) -> Result<(Vec<usize>, ArrayRef), Flaw> {
     let mut sizes = Vec::new();
     loop {
-        if array.nulls().is_some_and(|valid| valid.slice(range.start, range.len()).null_count() > 0) {
-            return Err(Flaw::Null);
-        }
         let Some(lists) = Lists::of(array).filter(|_| !range.is_empty()) else {
             return Ok((sizes, array.slice(range.start, range.len())));
         };
+        if array.nulls().is_some_and(|valid| valid.slice(range.start, range.len()).null_count() > 0) {
+            return Err(Flaw::Null);
+        }
         sizes.push(lists.common_length(range.clone()).ok_or(Flaw::Ragged)?);
         (array, range) = (lists.values, lists.items(range));
     }

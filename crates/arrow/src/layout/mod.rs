@@ -14,10 +14,10 @@ use std::str::FromStr;
 use arrow::array::{Array, ArrayRef, BooleanArray};
 use arrow::datatypes::{DataType, Field};
 use itertools::Itertools;
-use kronfusion_core::{Axes, Samples, Shape, Width, ensure};
+use kronfusion_core::{Axes, Labels, Part, Samples, Shape, Width, bail, ensure};
 
 pub(crate) use self::lists::{Lists, list_sizes};
-pub use self::tensors::{Run, Tensors};
+pub use self::tensors::{Run, Tensors, incomplete};
 use crate::{Error, Result, Tag, numbers};
 
 /// The order of the cells in a flat list or in raw bytes.
@@ -40,10 +40,7 @@ impl FromStr for Order {
         match text {
             "C" | "c" => Ok(Self::C),
             "F" | "f" => Ok(Self::F),
-            _ => Err(kronfusion_core::Error::Option(format!(
-                "order is 'C' (row-major) or 'F' (column-major), not '{text}'"
-            ))
-            .into()),
+            _ => bail!(Option, "order is 'C' (row-major) or 'F' (column-major), not '{text}'"),
         }
     }
 }
@@ -70,6 +67,8 @@ enum Form {
     Bytes,
     /// A struct of `values` and their flat `indices`.
     Sparse,
+    /// The same with a `shape` in each row.
+    ShapedSparse,
     /// Spark's `VectorUDT`.
     SparkVector,
     /// Spark's `MatrixUDT`.
@@ -89,13 +88,14 @@ impl Form {
             | DataType::BinaryView
             | DataType::FixedSizeBinary(_) => Some((Self::Bytes, None)),
             DataType::Struct(fields) => {
-                let forms: [(Self, &[&str]); 4] = [
+                let forms: [(Self, &[&str]); 5] = [
                     (Self::Shaped, &["data", "shape"]),
                     (
                         Self::SparkMatrix,
                         &["values", "type", "numRows", "numCols", "colPtrs", "rowIndices", "isTransposed"],
                     ),
                     (Self::SparkVector, &["values", "type", "size", "indices"]),
+                    (Self::ShapedSparse, &["values", "indices", "shape"]),
                     (Self::Sparse, &["values", "indices"]),
                 ];
                 let (form, members) = forms
@@ -176,7 +176,10 @@ impl Layout {
         ensure!(
             !self.lacks_shape(),
             Input,
-            "its values are flat and have no shape; give one with --shape, or in SQL with tensor(x, [3, 4])"
+            [
+                "its values are flat and have no shape";
+                "give one with ", Part::setting("shape"), ", or in SQL with tensor(x, [3, 4])"
+            ]
         );
         Ok(self)
     }
@@ -193,9 +196,21 @@ impl Layout {
     pub fn axes(&self) -> Result<Option<Axes>> {
         match (&self.stored_shape, &self.hints.shape) {
             (Some(stored), _) => Ok(Some(self.arrange(stored)?.0)),
-            (None, Some(shape)) => Ok(Some(Axes::from(shape.clone()))),
+            (None, Some(shape)) => {
+                // Columns of lists that were stacked are labelled before the length of the lists is known.
+                let labels = self.tag.labels.as_ref().and_then(|labels| {
+                    let d = labels.first()?.len();
+                    regrouped(labels, &Shape::new([d, shape.cells().checked_div(d)?]).ok()?, shape)
+                });
+                Ok(Some(Axes::from(shape.clone()).with_labels(labels)?))
+            }
             (None, None) => Ok(None),
         }
+    }
+
+    /// Whether it takes the tag to tell which cell a value belongs to. An expression may drop a tag.
+    pub fn leans_on_tag(&self) -> bool {
+        self.tag.permutation.is_some() || self.tag.index_steps
     }
 
     /// The width that holds every value.
@@ -235,7 +250,9 @@ impl Layout {
             Form::Lists(_) => lists::read(&array, &mut emit),
             Form::Shaped => lists::read_shaped(&array, &mut emit),
             Form::Bytes => bytes::read(&array, self.hints.dtype.as_ref(), &mut emit),
-            Form::Sparse => sparse::read_indexed(&array, flat_shape, self.tag.index_steps, &mut emit),
+            Form::Sparse | Form::ShapedSparse => {
+                sparse::read_indexed(&array, flat_shape, self.tag.index_steps, &mut emit)
+            }
             Form::SparkVector => sparse::read_vectors(&array, flat_shape, &mut emit),
             Form::SparkMatrix => sparse::read_matrices(&array, &mut emit),
         };
@@ -280,8 +297,10 @@ impl Layout {
         }
         let mut axes = Axes::from(shape.clone());
         if *shape == own {
-            axes = axes.with_names(self.tag.names.clone())?.with_labels(self.tag.labels.clone())?;
+            axes = axes.with_names(self.tag.names.clone())?;
         }
+        let axes =
+            axes.with_labels(self.tag.labels.as_ref().and_then(|labels| regrouped(labels, &own, shape)))?;
         Ok((axes, transposition))
     }
 }
@@ -296,10 +315,24 @@ fn check_fit(found: &Shape, wanted: &Shape, akin: impl Fn(&Shape, &Shape) -> boo
     );
     ensure!(
         found.order() == 1 || found == wanted || akin(found, wanted),
-        Input,
+        ShapesDiffer,
         "shapes differ: a sample has shape {found}, not {wanted}"
     );
     Ok(())
+}
+
+/// The labels of those modes of shape `from` that are still whole modes when it is read as shape `to`, if any are.
+fn regrouped(labels: &Labels, from: &Shape, to: &Shape) -> Option<Labels> {
+    if labels.iter().map(Vec::len).eq(to.sizes().iter().copied()) || from == to && labels.len() > 1 {
+        return Some(labels.clone());
+    }
+    let of_mode = |mode: usize| {
+        let same =
+            |&old: &usize| (from.sizes()[old], from.stride(old)) == (to.sizes()[mode], to.stride(mode));
+        (0..from.order()).find(same).and_then(|old| labels.get(old)).cloned().unwrap_or_default()
+    };
+    Some((0..to.order()).map(of_mode).collect::<Labels>())
+        .filter(|kept| kept.iter().any(|mode| !mode.is_empty()))
 }
 
 /// Whether one shape only splits modes of the other. 3x20 may be read as 3x4x5, but 3x4 never as 4x3.
@@ -317,7 +350,7 @@ impl fmt::Display for Layout {
             Form::Lists(_) => "nested lists",
             Form::Shaped => "variable-shape tensor",
             Form::Bytes => "bytes",
-            Form::Sparse => "sparse tensor",
+            Form::Sparse | Form::ShapedSparse => "sparse tensor",
             Form::SparkVector => "Spark vector",
             Form::SparkMatrix => "Spark matrix",
         })?;

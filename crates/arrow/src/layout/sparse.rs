@@ -37,7 +37,7 @@ impl<'a, T: ArrowPrimitiveType> Member<'a, T> {
     }
 
     fn require(&self, row: usize) -> Result<&[T::Native]> {
-        self.get(row).ok_or_else(|| Error::input("a sparse sample has null indices"))
+        self.get(row).ok_or_else(|| Error::input("a sparse sample has null indices or a null shape"))
     }
 }
 
@@ -128,7 +128,13 @@ pub(super) fn read_indexed(
 ) -> Result<()> {
     let members = array.as_struct();
     let indices = Member::<Int64Type>::new(members, "indices")?;
-    let flat = shape.ok_or_else(|| Error::input("its sparse samples have no shape"))?.flattened();
+    let shapes =
+        members.column_by_name("shape").map(|_| Member::<Int64Type>::new(members, "shape")).transpose()?;
+    let shape_of = |row: usize, _: &[f64]| match (&shapes, shape) {
+        (Some(shapes), _) => Ok(Shape::new(shapes.require(row)?.iter().copied())?),
+        (None, Some(shape)) => Ok(shape.flattened()),
+        (None, None) => Err(Error::input("its sparse samples have no shape")),
+    };
     let fill = |row: usize, values: &[f64], cells: &mut [f64]| {
         let positions = indices.require(row)?.iter().scan(0i64, |last, &index| {
             *last = if steps { last.saturating_add(index) } else { index };
@@ -136,7 +142,7 @@ pub(super) fn read_indexed(
         });
         place(positions, values, cells)
     };
-    densify(members, |_, _| Ok(flat.clone()), fill, emit)
+    densify(members, shape_of, fill, emit)
 }
 
 pub(super) fn read_vectors(array: &ArrayRef, shape: Option<&Shape>, emit: Emit<'_>) -> Result<()> {

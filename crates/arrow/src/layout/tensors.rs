@@ -1,11 +1,13 @@
 //! The samples of one array, and what to do about incomplete ones.
 
-use itertools::Itertools;
-use kronfusion_core::{Axes, Missing, Samples};
+use kronfusion_core::{Axes, Message, Missing, Part, Samples, message};
 
 use crate::{Error, Result};
 
-const DROP: &str = "to skip such samples, use missing: 'drop' in SQL or --missing drop";
+/// The error of a sample that lacks a cell, with the ways to go on.
+pub fn incomplete(cause: Message) -> Error {
+    Error::input(cause.or(message!["to skip such samples, use ", Part::set("missing", "drop")]))
+}
 
 /// Samples of one shape.
 #[derive(Debug, Clone)]
@@ -23,48 +25,61 @@ pub struct Run {
 pub struct Tensors {
     /// The samples, in the order of their rows.
     pub runs: Vec<Run>,
-    /// The rows that have a null cell.
+    /// The rows that have a null in place of a list of cells, and so no shape. A null cell is a NaN.
     pub holes: Vec<usize>,
 }
 
 impl Tensors {
-    /// Fails on an infinity. A NaN or a null cell fails too, or else its row ends up among the `holes`.
-    pub fn finite(mut self, missing: Missing) -> Result<Self> {
+    /// Fails on an infinity. A missing cell fails too, unless such samples are dropped: then they are returned.
+    pub fn keep_complete(&mut self, missing: Missing) -> Result<Self> {
         if let (Some(&row), Missing::Error) = (self.holes.first(), missing) {
-            return Err(Error::Sample { row, message: format!("a sample has a null cell; {DROP}") });
+            return Err(incomplete("a sample has a null cell or a null list of cells".into()).at(row));
         }
-        for run in self.runs.iter_mut().filter(|run| run.samples.first_non_finite().is_some()) {
-            let mut complete = Vec::new();
+        let mut dropped = Self { runs: Vec::new(), holes: std::mem::take(&mut self.holes) };
+        for run in &mut self.runs {
+            if run.samples.check_finite() {
+                continue;
+            }
+            let (mut complete, mut lacking) = (Vec::new(), Vec::new());
             for (at, &row) in run.rows.iter().enumerate() {
                 let sample = run.samples.slice(at..at + 1);
-                let Some((cell, value)) = sample.first_non_finite() else {
-                    complete.push(at);
-                    continue;
-                };
-                if missing == Missing::Drop && sample.to_f64().iter().any(|value| value.is_nan()) {
-                    self.holes.push(row);
-                    continue;
+                match sample.first_non_finite() {
+                    None => complete.push(at),
+                    Some(_) if missing == Missing::Drop && sample.to_f64().iter().any(|x| x.is_nan()) => {
+                        lacking.push(at)
+                    }
+                    Some((cell, value)) if value.is_nan() => {
+                        return Err(incomplete(message![
+                            "a sample has a null cell or a NaN at cell ",
+                            run.axes.cell(cell)
+                        ])
+                        .at(row));
+                    }
+                    Some((cell, value)) => {
+                        let message = message![
+                            format!("a sample has an infinity ({value}) at cell "), run.axes.cell(cell);
+                            "correct it, or filter that row out"
+                        ];
+                        return Err(Error::input(message).at(row));
+                    }
                 }
-                let cell = describe_cell(&run.axes, cell);
-                let message = match value.is_nan() {
-                    true => format!("a sample has NaN at cell {cell}; {DROP}"),
-                    false => format!(
-                        "a sample has an infinity ({value}) at cell {cell}; correct it, or filter that row out"
-                    ),
-                };
-                return Err(Error::Sample { row, message });
             }
-            run.rows = complete.iter().map(|&at| run.rows[at]).collect();
-            run.samples = run.samples.take(&complete);
+            dropped.runs.push(run.take(&lacking));
+            *run = run.take(&complete);
         }
         self.runs.retain(|run| !run.rows.is_empty());
-        Ok(self)
+        Ok(dropped)
     }
 }
 
-fn describe_cell(axes: &Axes, cell: usize) -> String {
-    format!(
-        "[{}]",
-        axes.shape().indices(cell).enumerate().map(|(mode, index)| axes.label(mode, index)).join(", ")
-    )
+impl Run {
+    /// The samples at these places in the run, which ascend.
+    pub fn take(&self, places: &[usize]) -> Self {
+        let samples = match places.first().zip(places.last()) {
+            _ if places.len() == self.rows.len() => self.samples.clone(),
+            Some((&first, &last)) if last - first + 1 == places.len() => self.samples.slice(first..last + 1),
+            _ => self.samples.take(places),
+        };
+        Self { rows: places.iter().map(|&at| self.rows[at]).collect(), axes: self.axes.clone(), samples }
+    }
 }

@@ -186,7 +186,7 @@ impl<'a, T> Members<'a, T> {
         self.add_array(name, Arc::new(column))
     }
 
-    fn add_array(mut self, name: &str, column: ArrayRef) -> Self {
+    pub(super) fn add_array(mut self, name: &str, column: ArrayRef) -> Self {
         self.fields.push(Field::new(name, column.data_type().clone(), true));
         self.columns.push(column);
         self

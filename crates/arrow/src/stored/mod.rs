@@ -5,6 +5,7 @@
 mod columns;
 mod grams;
 mod model;
+mod outcome;
 mod state;
 
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use itertools::Itertools;
 use kronfusion_core::{Axes, Shape, ensure};
 
 pub use self::columns::{Column, Members, Record};
+pub use self::outcome::outcomes;
+pub use self::state::{read_state, states};
 use crate::{Error, Result};
 
 /// The version of both formats.
@@ -73,7 +76,9 @@ pub trait Stored: Sized {
         } else {
             Self::read(&record)
         };
-        value.map(Some).map_err(|error| Error::input(format!("malformed {}: {error}", Self::NAME)).at(row))
+        value.map(Some).map_err(|error| {
+            Error::input(error.into_cause().message().after(format!("malformed {}: ", Self::NAME))).at(row)
+        })
     }
 }
 

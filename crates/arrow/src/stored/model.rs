@@ -20,7 +20,15 @@ impl Stored for Fit {
             .add("centring", |fit| fit.centring.as_ref().map(ToString::to_string))
             .add("mean", |fit| Some(fit.model.as_ref().ok()?.mean().to_vec()))
             .add("precision", |fit| {
-                Some(fit.model.as_ref().ok()?.factors().iter().map(flatten).collect_vec())
+                Some(
+                    fit.model
+                        .as_ref()
+                        .ok()?
+                        .factors()
+                        .iter()
+                        .map(|factor| flatten(&factor.dense()))
+                        .collect_vec(),
+                )
             })
             .add("rho", |fit| fit.rho.clone())
             .add("shrinkage", |fit| fit.shrinkage)

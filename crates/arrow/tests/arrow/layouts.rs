@@ -39,8 +39,8 @@ fn shaped(order: Order) -> Hints {
 
 /// The shape, row and values of each sample.
 fn read(array: &ArrayRef, tag: (&str, &str), hints: Hints) -> Result<Vec<(String, usize, Vec<f64>)>> {
-    let tensors =
-        Layout::new(&field(array, tag), hints)?.require_shape()?.read(array)?.finite(Missing::Error)?;
+    let mut tensors = Layout::new(&field(array, tag), hints)?.require_shape()?.read(array)?;
+    tensors.keep_complete(Missing::Error)?;
     let samples = tensors.runs.iter().flat_map(|run| (0..run.rows.len()).map(move |at| (run, at)));
     Ok(samples
         .map(|(run, at)| (run.axes.shape().to_string(), run.rows[at], run.samples.slice(at..at + 1).to_f64()))
@@ -209,7 +209,7 @@ fn malformed_rows_are_refused_by_their_row() {
     for (data_type, rows, cause) in cases {
         let error = read(&array(data_type, &rows), NONE, shaped(Order::C)).unwrap_err();
         assert!(
-            matches!(&error, kronfusion_arrow::Error::Sample { row: 2, message } if message.contains(cause)),
+            matches!(&error, kronfusion_arrow::Error::Sample { row: 2, cause: found } if found.to_string().contains(cause)),
             "{error:?}"
         );
     }

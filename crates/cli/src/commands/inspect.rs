@@ -8,24 +8,31 @@ use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext};
 use indicatif::DecimalBytes;
 use itertools::Itertools;
-use kronfusion::frontend::{Candidate, Columns, Hints, Input, Layout, Order, Table};
+use kronfusion::frontend::{Candidate, Columns, Hints, Input, Layout, Order, Source as _, Table};
 use kronfusion::{Axes, Fit, Grams, ParquetTable, Stored};
 use kronfusion_arrow::is_number;
 use kronfusion_report::summary::{self, plural};
 
-use crate::arguments::Source;
+use crate::arguments::Samples;
+use crate::wording::Words;
 use crate::{Outcome, print};
 
 /// The most candidates to describe one by one. More than that are a wide table.
 const CANDIDATES: usize = 8;
 
-pub async fn run(ctx: &SessionContext, flags: &Source) -> Result<Outcome> {
+pub async fn run(ctx: &SessionContext, flags: &Samples) -> Result<Outcome> {
     let table = ParquetTable::open(&ctx.runtime_env(), &flags.inputs).await?;
     let (schema, size) = (table.schema(), DecimalBytes(table.stored_bytes()));
     let counts =
         [plural(table.files(), "file"), plural(table.rows(), "row"), plural(schema.fields().len(), "column")];
     let mut lines = vec![format!("{table}: {}, {size}", counts.join(", "))];
-    let table = Table::from(table);
+    lines.extend(
+        table
+            .faults()
+            .iter()
+            .map(|(_, fault)| format!("unreadable: {}", fault.message().worded(&Words::Flags))),
+    );
+    let table = Table::of(&table, false)?;
     let (input, inspector) = (flags.input(&[])?, Inspector { ctx, table: &table, flags });
 
     let candidates = Candidate::all(&table);
@@ -85,7 +92,7 @@ fn first_axes(layout: &Layout, value: Option<&ArrayRef>) -> kronfusion_arrow::Re
 struct Inspector<'a> {
     ctx: &'a SessionContext,
     table: &'a Table,
-    flags: &'a Source,
+    flags: &'a Samples,
 }
 
 impl Inspector<'_> {

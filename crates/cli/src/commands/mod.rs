@@ -1,24 +1,60 @@
 //! The commands, one a file.
 
-pub mod estimate;
-pub mod inspect;
-mod models;
-pub mod report;
-pub mod score;
-pub mod simulate;
-pub mod sql;
+mod estimate;
+mod inspect;
+mod report;
+mod score;
+mod simulate;
+mod sql;
 pub mod worker;
+
+use std::path::Path;
+use std::sync::Arc;
 
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
-use kronfusion::frontend::Output;
+use kronfusion::Method;
+use kronfusion::frontend::{Address, Output};
 
-use crate::arguments::Running;
+use crate::Outcome;
+use crate::arguments::{Arguments, Command, Running};
+use crate::wording::Words;
 
-/// Checks an output, if there is to be one.
-async fn prepare(ctx: &SessionContext, target: Option<&String>, running: &Running) -> Result<Option<Output>> {
-    match target {
-        Some(target) => Output::prepare(ctx, target, running.overwrite).await.map(Some),
-        None => Ok(None),
+pub async fn run(ctx: SessionContext, arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
+    let (ctx, running) = (&ctx, &arguments.running);
+    match &arguments.command {
+        Command::Fit(fit) => {
+            estimate::run(
+                ctx,
+                &fit.aggregate,
+                (fit.method, fit.options.0.clone()),
+                fit.start.as_deref(),
+                running,
+            )
+            .await
+        }
+        Command::Grams(grams) => {
+            estimate::run(ctx, &grams.aggregate, (Method::Grams, grams.options.0.clone()), None, running)
+                .await
+        }
+        Command::Score(score) => score::run(ctx, score, running, words).await,
+        Command::Sql(sql) => sql::run(ctx, sql, running).await,
+        Command::Inspect(samples) => inspect::run(ctx, samples).await,
+        Command::Simulate(simulate) => simulate::run(ctx, simulate, running).await,
+        Command::Report(report) => report::run(ctx, report, running).await,
+        Command::Worker(worker) => worker::run(ctx, worker, running).await,
     }
+}
+
+/// Checks an output, if there is to be one, and that it is not the job's file of `labels`.
+async fn prepare(
+    ctx: &SessionContext,
+    target: Option<&String>,
+    labels: Option<&Path>,
+    running: &Running,
+) -> Result<Option<Output>> {
+    let Some(target) = target else { return Ok(None) };
+    let output = Output::prepare(ctx, target, running.overwrite).await?;
+    output.spare(labels.map(|labels| Address::parse(&labels.to_string_lossy())).transpose()?)?;
+    Ok(Some(output))
 }

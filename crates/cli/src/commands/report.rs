@@ -14,6 +14,7 @@ use crate::{Outcome, print};
 pub async fn run(ctx: &SessionContext, flags: &arguments::Report, running: &Running) -> Result<Outcome> {
     let output = Output::prepare(ctx, &flags.output, running.overwrite).await?;
     let file = ModelFile::read(ctx, &flags.model, flags.filter.as_deref()).await?;
+    output.spare(file.files.clone())?;
     let rows = (0..file.models.len()).filter(|&row| file.models.is_valid(row));
     let mut groups = Vec::new();
     for row in rows.clone().take(Report::GROUPS) {

@@ -41,7 +41,7 @@ pub async fn run(ctx: &SessionContext, flags: &Simulate, running: &Running) -> R
     let axes = Axes::from(flags.shape.clone()).with_names(flags.names.clone().map(Into::into));
     let axes = axes.and_then(|axes| axes.with_labels(labels.as_ref().map(parse_labels).transpose()?));
     let samples_output = Output::prepare(ctx, &flags.output, running.overwrite).await?;
-    let model_output = super::prepare(ctx, flags.model.as_ref(), running).await?;
+    let model_output = super::prepare(ctx, flags.model.as_ref(), flags.labels.as_deref(), running).await?;
     let model = axes
         .and_then(|axes| flags.graph.model(flags.kind, axes, flags.seed.into()))
         .map_err(|error| config_datafusion_err!("{error}"))?;

@@ -1,13 +1,10 @@
 //! `sql`: statements from an argument or a file.
 
-use std::sync::Arc;
-
-use datafusion::common::TableReference;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use itertools::Itertools;
-use kronfusion::ParquetTable;
+use kronfusion::frontend::{execute, open, register_table};
 
 use crate::Outcome;
 use crate::arguments::{Running, Sql};
@@ -18,14 +15,10 @@ pub async fn run(ctx: &SessionContext, flags: &Sql, running: &Running) -> Result
     let text = flags.file.as_deref().map(read_text).transpose()?.or(flags.query.clone()).unwrap_or_default();
     let statements = DFParser::parse_sql(&text)?;
     for (name, inputs) in flags.table.iter().cloned().into_group_map() {
-        ctx.register_table(
-            TableReference::from(name),
-            Arc::new(ParquetTable::open(&ctx.runtime_env(), &inputs).await?),
-        )?;
+        register_table(ctx, &name, &*open(&ctx.runtime_env(), &inputs).await?)?;
     }
     for statement in statements {
-        Printer::all(flags.format, kronfusion::frontend::execute(ctx, statement, running.overwrite).await?)
-            .await?;
+        Printer::all(flags.format, execute(ctx, statement, running.overwrite).await?).await?;
     }
     Ok(Outcome::Done)
 }

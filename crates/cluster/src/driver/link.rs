@@ -1,22 +1,23 @@
 //! The connection to one worker, and what is known of its health.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use parking_lot::{Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use datafusion::common::{config_datafusion_err, config_err, exec_datafusion_err, exec_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion_distributed::grpc::{BoxCloneSyncChannel, create_worker_client};
 use datafusion_distributed::{GetWorkerInfoRequest, WorkerChannel};
-use kronfusion::execution::UNREACHABLE;
+use kronfusion_udfs::execution::to_datafusion;
 use tokio::sync::Semaphore;
-use tonic::transport::{ClientTlsConfig, Endpoint};
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tonic::{Code, Status};
 use tower::ServiceExt;
 use url::{Host, Url};
 
-use super::Cluster;
+use crate::Token;
+use crate::fault::Fault;
 use crate::network::{self, PATIENCE, PING, root_cause};
-use crate::task::STOPPING;
 
 /// How long a worker that has failed is left alone, so that not every scan of a job waits for it.
 const REST: Duration = Duration::from_secs(60);
@@ -71,9 +72,14 @@ pub fn check(url: &Url) -> Result<()> {
 
 impl Link {
     /// Connects when it is first used, and again after a fault.
-    pub fn new(url: Url, cluster: &Cluster) -> Result<Self> {
+    pub fn new(
+        url: Url,
+        token: Token,
+        authority: Option<&Certificate>,
+        uploads: &Arc<Semaphore>,
+    ) -> Result<Self> {
         check(&url)?;
-        let (name, token) = (url.origin().ascii_serialization(), cluster.token.clone());
+        let name = url.origin().ascii_serialization();
         let unusable = |error| config_datafusion_err!("worker {name}: {}", root_cause(&error));
         let mut endpoint = Endpoint::from_shared(url.to_string())
             .map_err(unusable)?
@@ -83,7 +89,7 @@ impl Link {
         if url.scheme() == "https" {
             let tls = ClientTlsConfig::new()
                 .domain_name(url.host_str().unwrap_or_default().trim_matches(['[', ']']));
-            let tls = match &cluster.authority {
+            let tls = match authority {
                 Some(authority) => tls.ca_certificate(authority.clone()),
                 None => tls.with_native_roots(),
             };
@@ -93,7 +99,7 @@ impl Link {
         let channel =
             BoxCloneSyncChannel::new(endpoint.connect_lazy().map_request(move |request| token.sign(request)));
         let record = Mutex::new((Usage { url: name, ..Usage::default() }, None));
-        Ok(Self { url, uploads: Arc::clone(&cluster.uploads), channel, record })
+        Ok(Self { url, uploads: Arc::clone(uploads), channel, record })
     }
 
     pub fn client(&self) -> Box<dyn WorkerChannel> {
@@ -101,7 +107,7 @@ impl Link {
     }
 
     fn record(&self) -> MutexGuard<'_, (Usage, Option<Instant>)> {
-        self.record.lock().unwrap_or_else(PoisonError::into_inner)
+        self.record.lock()
     }
 
     pub fn usage(&self) -> Usage {
@@ -160,10 +166,15 @@ impl Link {
                     std::error::Error::source(status).map_or_else(|| status.message().into(), root_cause),
                 );
             }
-            None if root.message() == STOPPING || root.message().contains(&format!(": {UNREACHABLE} (")) => {
-                self.mark_down(root.message().into())
-            }
-            None => return Err(exec_datafusion_err!("{} (on worker {name})", root.message())),
+            None => match Fault::decode(error) {
+                Some(Fault::Worker(fault)) => self.mark_down(fault),
+                Some(Fault::Query(error)) => {
+                    return Err(to_datafusion(
+                        error.map(|message| message.and(format!(" (on worker {name})").into())),
+                    ));
+                }
+                None => return Err(exec_datafusion_err!("{} (on worker {name})", root.message())),
+            },
         }
         Ok(())
     }

@@ -6,8 +6,9 @@ mod scan;
 mod spool;
 mod stage;
 
+use parking_lot::Mutex;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use datafusion::common::{config_datafusion_err, config_err};
 use datafusion::error::Result;
@@ -26,9 +27,6 @@ use url::Url;
 
 use crate::Token;
 
-/// The settings of a session that can change what a stage computes.
-pub(crate) const SETTINGS: [&str; 2] =
-    ["datafusion.execution.time_zone", "datafusion.execution.enable_ansi_mode"];
 /// The side of a join that is sent to every worker may have this many bytes, or if that is unknown, rows.
 const BROADCAST: (usize, usize) = (256 << 20, 4 << 20);
 /// How many workers are sent their task at once. Each upload holds copies of the stage, with its models.
@@ -97,6 +95,8 @@ impl Cluster {
         config.set_extension(Arc::new(Placement(Arc::new(OnWorkers))));
         let options = config.options_mut();
         options.execution.target_partitions = options.execution.target_partitions.max(2);
+        // A scan of one partition would have no first half of an aggregate to send, however small its files are.
+        options.optimizer.repartition_file_min_size = 0;
         let joins = &mut options.optimizer;
         joins.hash_join_single_partition_threshold =
             joins.hash_join_single_partition_threshold.max(BROADCAST.0);
@@ -104,18 +104,29 @@ impl Cluster {
             joins.hash_join_single_partition_threshold_rows.max(BROADCAST.1);
     }
 
+    /// Attaches the workers at these URLs, with the token of the environment and perhaps an authority in PEM.
+    pub fn attach_from_env(
+        ctx: &SessionContext,
+        urls: &[impl AsRef<str>],
+        authority: Option<Vec<u8>>,
+    ) -> Result<Self> {
+        let cluster = authority.into_iter().fold(Self::at(urls, Token::from_env()?)?, Self::with_authority);
+        cluster.attach(ctx);
+        Ok(cluster)
+    }
+
     /// What each worker has done so far.
     pub fn usage(&self) -> Vec<Usage> {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner).values().map(|link| link.usage()).collect()
+        self.links.lock().values().map(|link| link.usage()).collect()
     }
 
     /// The connections to the workers that there are now. Those to any others are dropped.
     fn links(&self) -> Result<Vec<Arc<Link>>> {
-        let (urls, mut links) =
-            (self.resolver.get_urls()?, self.links.lock().unwrap_or_else(PoisonError::into_inner));
+        let (urls, mut links) = (self.resolver.get_urls()?, self.links.lock());
         let link = |url: Url| match links.get(&url) {
             Some(known) => Ok((url, Arc::clone(known))),
-            None => Link::new(url.clone(), self).map(|link| (url, Arc::new(link))),
+            None => Link::new(url.clone(), self.token.clone(), self.authority.as_ref(), &self.uploads)
+                .map(|link| (url, Arc::new(link))),
         };
         *links = urls.into_iter().map(link).try_collect()?;
         Ok(links.values().cloned().collect())

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::common::exec_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
@@ -15,12 +14,13 @@ use futures::future::{BoxFuture, try_join_all};
 use itertools::Itertools;
 use kronfusion::Progress;
 use kronfusion::execution::scans;
-use kronfusion_udfs::execution::memory_limit;
+use kronfusion_core::{Part, message};
+use kronfusion_udfs::execution::{fail, memory_limit};
 
+use super::attempt;
 use super::link::Link;
 use super::spool::Spool;
-use super::{Cluster, SETTINGS, attempt};
-use crate::task::Order;
+use crate::task::{Order, SETTINGS};
 use crate::{codec, network};
 
 pub struct Scan {
@@ -36,7 +36,7 @@ pub struct Scan {
 impl Scan {
     /// The results of all shares, in the order of their rows.
     pub async fn run(
-        cluster: &Cluster,
+        links: Vec<Arc<Link>>,
         stage: Arc<dyn ExecutionPlan>,
         context: Arc<TaskContext>,
         metrics: ExecutionPlanMetricsSet,
@@ -46,7 +46,7 @@ impl Scan {
             // A row group of which no column is read still has rows to count.
             offsets.push(offsets[offsets.len() - 1] + bytes.max(1));
         }
-        let (encoded, links, all) = (codec::encode(&stage)?, cluster.links()?, 0..offsets.len() - 1);
+        let (encoded, all) = (codec::encode(&stage)?, 0..offsets.len() - 1);
         let scan = Arc::new(Self { stage, encoded, offsets, links, context, metrics });
         scan.progress().iter().for_each(|progress| progress.begin_scan(scan.bytes(&all)));
         network::run(async move {
@@ -149,10 +149,15 @@ impl Scan {
 
     fn none_left<T>(&self) -> Result<T> {
         let faults = self.links.iter().map(|link| link.usage());
-        exec_err!(
-            "no worker is left; check that they run, that their URLs have https:// where they have TLS, and that \
-             --tls-ca has the authority of their certificates{}",
-            faults.map(|usage| format!("\n  {}: {}", usage.url, usage.fault.unwrap_or_default())).join("")
+        let faults =
+            faults.map(|usage| format!("\n  {}: {}", usage.url, usage.fault.unwrap_or_default())).join("");
+        fail(
+            DataFusionError::Execution,
+            message![
+                "no worker is left";
+                "check that they run, that their URLs have https:// where they have TLS, and that ",
+                Part::setting("tls_ca"), format!(" has the authority of their certificates{faults}")
+            ],
         )
     }
 }

@@ -7,7 +7,6 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{JoinType, internal_datafusion_err};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::memory::MemorySourceConfig;
@@ -31,7 +30,8 @@ use datafusion::physical_plan::{
 };
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use kronfusion::execution::{Behaviour, Rows, TensorScanExec, Traces, Wrapper, holds_left};
+use kronfusion::execution::{Behaviour, NameRows, Pass, Rows, TensorScanExec, Wrapper, holds_left};
+use kronfusion::{Fit, Stored};
 
 use super::Cluster;
 use super::scan::Scan;
@@ -95,15 +95,18 @@ fn with_children(node: &Plan, children: Vec<Plan>) -> Result<Plan> {
 
 fn is_stage(node: &Plan) -> bool {
     if let Some(scan) = node.downcast_ref::<TensorScanExec>() {
-        return scan.is_for_workers();
+        // Files of models are small, and often lie where only the driver can read them.
+        return !scan
+            .stored_schemas()
+            .any(|schema| schema.fields().iter().any(|field| Fit::is(field.data_type())));
     }
     let by_row = node.is::<ProjectionExec>()
         || node.is::<FilterExec>()
         || node.is::<UnnestExec>()
         || node.is::<UnionExec>()
         || node.is::<LocalLimitExec>()
-        || node.is::<Wrapper<Rows>>()
-        || node.is::<Wrapper<Traces>>()
+        || node.is::<Wrapper<NameRows>>()
+        || node.is::<Wrapper<Pass>>()
         || node.downcast_ref::<AggregateExec>().is_some_and(|node| *node.mode() == AggregateMode::Partial);
     !has_huge_limit(node)
         && (by_row || broadcasts(node))
@@ -165,8 +168,8 @@ impl Behaviour for Workers {
         Self::default()
     }
 
-    fn output(&self, input: &Plan) -> Option<SchemaRef> {
-        Some(input.schema())
+    fn output(&self, input: &Plan) -> Rows {
+        Rows::Gathered(input.schema())
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
@@ -185,7 +188,7 @@ impl Behaviour for Workers {
         let (stage, metrics) = (Arc::clone(input), self.metrics.clone());
         let batches = stream::once(async move {
             let stage = with_broadcasts(stage, &context).await?;
-            let spools = Scan::run(&cluster, stage, context, metrics).await?;
+            let spools = Scan::run(cluster.links()?, stage, context, metrics).await?;
             Ok::<_, DataFusionError>(stream::iter(spools).flat_map(Spool::into_batches))
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(input.schema(), batches.try_flatten())))

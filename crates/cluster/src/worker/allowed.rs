@@ -5,7 +5,7 @@ use datafusion::error::Result;
 use kronfusion::execution::Address;
 
 /// Folders and URLs. A prefix is whole names, so `s3://lab/eeg` does not cover `s3://lab/eeg-private`.
-pub(super) struct Allowed(Vec<Address>);
+pub(super) struct Allowed(pub Vec<Address>);
 
 impl Allowed {
     pub fn new(prefixes: &[impl AsRef<str>]) -> Result<Self> {
@@ -31,9 +31,7 @@ impl Allowed {
         if let Some(local) = address.local.take() {
             address = Address::of_file(local)?;
         }
-        let covers =
-            |prefix: &Address| prefix.root == address.root && address.path.prefix_matches(&prefix.path);
-        if !self.0.iter().any(covers) {
+        if !self.0.iter().any(|prefix| prefix.contains(&address)) {
             return exec_err!(
                 "{name}: it is outside the prefixes that the worker may read, or a link leads there; add it to --allow"
             );

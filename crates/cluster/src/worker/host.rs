@@ -21,16 +21,17 @@ use datafusion::prelude::SessionContext;
 use futures::future::try_join_all;
 use futures::{FutureExt, TryStreamExt};
 use kronfusion::execution::{Share, TensorPlans, has_estimator, scans};
-use kronfusion_udfs::execution::WorkerShare;
+use kronfusion_udfs::execution::Subsampling;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::Sender;
 
 use super::Allowed;
 use crate::codec;
-use crate::task::{BATCHES_SENT, BYTES_READ, Order, STOPPING, seal, sealed_schema};
+use crate::fault::Fault;
+use crate::task::{BATCHES_SENT, BYTES_READ, Order, Runner, SETTINGS, seal, sealed_schema};
 
-/// An error travels in a header, and a longer one might not fit.
-const MESSAGE_CHARS: usize = 1500;
+/// The most bytes of samples that all workers together send to the driver.
+const KEPT_BYTES: usize = 32 << 20;
 
 /// What all tasks of a worker share.
 pub struct Host {
@@ -66,12 +67,12 @@ impl Host {
         Arc::clone(self.state.runtime_env())
     }
 
+    pub(super) fn runner(self: Arc<Self>) -> Runner {
+        Arc::new(move |order, metrics| Arc::clone(&self).start(order, metrics))
+    }
+
     /// The result of an order. Dropping it stops the work and frees all that it holds.
-    pub fn start(
-        self: Arc<Self>,
-        order: Order,
-        metrics: ExecutionPlanMetricsSet,
-    ) -> SendableRecordBatchStream {
+    fn start(self: Arc<Self>, order: Order, metrics: ExecutionPlanMetricsSet) -> SendableRecordBatchStream {
         let mut builder = RecordBatchReceiverStream::builder(sealed_schema(), 1);
         let (sender, compute, began) = (builder.tx(), self.compute.clone(), Instant::now());
         let host = Arc::clone(&self);
@@ -86,17 +87,23 @@ impl Host {
                     Ok(())
                 }
                 Err(error) => {
-                    let message: String =
-                        kronfusion::frontend::cause(&error).chars().take(MESSAGE_CHARS).collect();
-                    (self.log)(&format!("failed: {message}"));
-                    Err(DataFusionError::Execution(message))
+                    (self.log)(&format!(
+                        "failed: {}",
+                        kronfusion::frontend::cause(&error, &kronfusion_core::Plain)
+                    ));
+                    Err(Fault::of(&error).encode())
                 }
             }
         };
         builder.spawn_on(task, &compute);
         // A runtime that shuts down fails its tasks in many ways, none of which is the query's fault.
-        let excuse =
-            move |error| if host.stopping.load(Relaxed) { exec_datafusion_err!("{STOPPING}") } else { error };
+        let excuse = move |error| {
+            if host.stopping.load(Relaxed) {
+                Fault::Worker("it is shutting down".into()).encode()
+            } else {
+                error
+            }
+        };
         Box::pin(RecordBatchStreamAdapter::new(sealed_schema(), builder.build().map_err(excuse)))
     }
 
@@ -120,8 +127,10 @@ impl Host {
     }
 
     fn context(&self, order: &Order) -> Result<Arc<TaskContext>> {
-        let mut config = self.state.config().clone().with_extension(Arc::new(WorkerShare(order.fraction)));
-        for name in crate::driver::SETTINGS {
+        let few =
+            Subsampling { share: order.fraction, most_bytes: (KEPT_BYTES as f64 * order.fraction) as usize };
+        let mut config = self.state.config().clone().with_extension(Arc::new(few));
+        for name in SETTINGS {
             order.settings.get(name).iter().try_for_each(|value| config.options_mut().set(name, value))?;
         }
         Ok(SessionStateBuilder::new_from_existing(self.state.clone()).with_config(config).build().task_ctx())

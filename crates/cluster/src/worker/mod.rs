@@ -36,7 +36,11 @@ impl Worker {
     /// It has the functions, object stores, threads and memory pool of the context.
     pub fn new(ctx: SessionContext, token: Token, allow: &[impl AsRef<str>]) -> Result<Self> {
         kronfusion::register(&ctx);
-        Ok(Self { host: Host::new(&ctx, Allowed::new(allow)?)?, token, identity: None })
+        let allowed = Allowed::new(allow)?;
+        if let Some(redirects) = ctx.copied_config().get_extension::<kronfusion::execution::Redirects>() {
+            redirects.confine(allowed.0.clone());
+        }
+        Ok(Self { host: Host::new(&ctx, allowed)?, token, identity: None })
     }
 
     /// Serves TLS with this certificate chain and private key, both in PEM.
@@ -109,7 +113,8 @@ impl Listening {
         let Self { mut server, incoming, host, token, .. } = self;
         let (runtime, _serving) = (host.runtime_without_stores(), host::Serving(Arc::clone(&host)));
         let session = move |query: WorkerQueryContext| {
-            let builder = query.builder.with_distributed_user_codec(TaskCodec(Some(Arc::clone(&host))));
+            let builder =
+                query.builder.with_distributed_user_codec(TaskCodec(Some(Host::runner(Arc::clone(&host)))));
             async move { Ok(builder.with_distributed_worker_plan_rewrite_handler(only_tasks).build()) }
         };
         let worker = datafusion_distributed::Worker::from_session_builder(session)

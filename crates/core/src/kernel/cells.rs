@@ -6,7 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 use crate::Width;
 
 /// `f32` or `f64`.
-pub trait Real: Pod + Send + Sync {
+pub trait Real: Pod + PartialOrd + Send + Sync {
     /// The tag of this type.
     const WIDTH: Width;
 
@@ -50,6 +50,24 @@ pub(crate) use vectorised;
 
 pub(crate) fn all_finite<T: Real>(values: &[T]) -> bool {
     vectorised!(values.iter().fold(true, |all, value| all & value.finite()))
+}
+
+/// The least and the greatest of some values, unless there are none or one is not finite.
+pub(crate) fn range<T: Real>(values: &[T]) -> Option<[T; 2]> {
+    /// Enough for two of the widest vectors of `f32`.
+    const LANES: usize = 32;
+    let (first, (groups, rest)) = (*values.first()?, values.as_chunks::<LANES>());
+    let (mut low, mut high) = ([first; LANES], [first; LANES]);
+    vectorised!(for group in groups {
+        for lane in 0..LANES {
+            low[lane] = if group[lane] < low[lane] { group[lane] } else { low[lane] };
+            high[lane] = if group[lane] > high[lane] { group[lane] } else { high[lane] };
+        }
+    });
+    let least = low.iter().chain(rest).fold(first, |least, &x| if x < least { x } else { least });
+    let greatest =
+        high.iter().chain(rest).fold(first, |greatest, &x| if x > greatest { x } else { greatest });
+    all_finite(values).then_some([least, greatest])
 }
 
 /// y += a x, over the shorter of the two.

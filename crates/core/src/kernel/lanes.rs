@@ -9,7 +9,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::{Fibres, Offset, Real, Step, panel};
 use crate::Shape;
-use crate::pass::Sums;
+use crate::kernel::Sums;
 
 /// The most cells, and the largest mode. Beyond them a panel's copies cost less than leaving the cache does.
 const LIMITS: (usize, usize) = (1 << 15, 128);

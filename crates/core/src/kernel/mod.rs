@@ -5,10 +5,12 @@
 //! by one copy for all modes, a sample to a [lane](lanes). Large ones go through a [panel] for each mode.
 
 mod cells;
+mod extremes;
 mod fibres;
 mod gram;
 pub(crate) mod lanes;
 mod panel;
+mod traversal;
 mod triangle;
 
 use std::cell::RefCell;
@@ -18,9 +20,11 @@ use rayon::prelude::*;
 
 pub use cells::Real;
 pub(crate) use cells::{Offset, add_moments, all_finite, axpy, centre, centre_and_sum, dot, vectorised};
+pub(crate) use extremes::{Extremes, SIGNS};
 use fibres::Fibres;
 pub(crate) use gram::FibreSums;
 use panel::{Panel, Piece};
+pub(crate) use traversal::{Sums, Traversal};
 pub(crate) use triangle::Triangle;
 
 use crate::Shape;
@@ -116,7 +120,6 @@ mod tests {
     use itertools::{Itertools, iproduct};
 
     use super::*;
-    use crate::pass::Sums;
 
     /// Checks both kernels against plain loops, at one vector width.
     fn check_panels<S: Simd>(simd: S) {

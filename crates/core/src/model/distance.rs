@@ -1,12 +1,13 @@
 //! Distances between models, from their factors alone.
 
+use std::borrow::Cow;
 use std::str::FromStr;
 
 use itertools::{Itertools, izip};
 
-use super::{Kind, Model};
+use super::{Factor, Kind, Model};
 use crate::linalg::{self, Eigen, Matrix, greatest, least, mean};
-use crate::{Error, Result, Samples, ensure, grid};
+use crate::{Error, Result, Samples, bail, ensure, grid};
 
 /// A matrix norm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,7 +25,7 @@ impl FromStr for Norm {
         match text.to_ascii_lowercase().as_str() {
             "frobenius" => Ok(Self::Frobenius),
             "operator" => Ok(Self::Operator),
-            _ => Err(Error::Option(format!("the norm is 'frobenius' or 'operator', not '{text}'"))),
+            _ => bail!(Option, "the norm is 'frobenius' or 'operator', not '{text}'"),
         }
     }
 }
@@ -44,7 +45,7 @@ impl Model {
     ///
     /// That is ‖I − B^−½ A B^−½‖ for products, and ‖A − B‖ / ‖B‖ for sums.
     pub fn relative_error(&self, truth: &Self, norm: Norm) -> Result<f64> {
-        self.expect_shape(truth)?;
+        let truth = &*self.comparable(truth)?;
         ensure!(
             self.kind == truth.kind,
             Input,
@@ -52,12 +53,15 @@ impl Model {
             self.kind,
             truth.kind
         );
-        if self.kind == Kind::Sum {
-            let errors = izip!(&self.factors, &truth.factors).map(|(a, b)| Ok(Eigen::of(&(a - b))?.values));
-            return Ok(self.sum_norm(&errors.collect::<Result<Vec<_>>>()?, norm)
-                / self.sum_norm(&truth.eigenvalues()?, norm));
-        }
-        let logs = self.log_ratios(truth)?;
+        let logs = match self.kind {
+            Kind::Product => self.log_ratios(truth)?,
+            Kind::Sum => {
+                let errors = izip!(&self.factors, &truth.factors)
+                    .map(|(a, b)| Eigen::of(&(&*a.dense() - &*b.dense())));
+                let errors: Vec<_> = errors.map_ok(|error| error.values).try_collect()?;
+                return Ok(self.sum_norm(&errors, norm) / self.sum_norm(&truth.eigenvalues()?, norm));
+            }
+        };
         if norm == Norm::Operator {
             return Ok(greatest(extremes(&logs).map(|log| log.exp_m1().abs())));
         }
@@ -74,13 +78,14 @@ impl Model {
 
     /// KL(self ‖ other), means included.
     pub fn kl_divergence(&self, other: &Self) -> Result<f64> {
-        self.expect_shape(other)?;
+        let other = &*self.comparable(other)?;
         let (shape, p) = (self.shape(), self.shape().cells());
         // tr(Ω_other Σ_self) / p
         let trace = match (self.kind, other.kind) {
-            (_, Kind::Sum) => {
+            (Kind::Product | Kind::Sum, Kind::Sum) => {
                 let term = |k: usize| {
-                    Ok(linalg::inner(&self.mode_covariance(k)?, &other.factors[k]) / shape.sizes()[k] as f64)
+                    Ok(linalg::inner(&self.mode_covariance(k)?, &other.factors[k].dense())
+                        / shape.sizes()[k] as f64)
                 };
                 (0..shape.order()).map(term).sum::<Result<f64>>()?
             }
@@ -88,8 +93,8 @@ impl Model {
                 other.relative_roots(self)?.iter().map(|b| b.squared_norm_l2() / b.nrows() as f64).product()
             }
             (Kind::Sum, Kind::Product) => {
-                let rotated = |(eigen, factor): (&Eigen, _)| {
-                    linalg::diagonal(&linalg::congruence(eigen.vectors.transpose(), factor))
+                let rotated = |(eigen, factor): (&Eigen, &Factor)| {
+                    linalg::diagonal(&linalg::congruence(eigen.vectors.transpose(), &factor.dense()))
                 };
                 let weights = self.eigen()?.iter().zip(&other.factors).map(rotated).collect_vec();
                 let mut variances = grid::outer(&self.eigenvalues()?, 0.0, |a, b| a + b);
@@ -106,10 +111,20 @@ impl Model {
         Ok((0.5 * (p as f64 * (trace - 1.0 + volume) + apart)).max(0.0))
     }
 
-    fn expect_shape(&self, other: &Self) -> Result<()> {
-        let (ours, theirs) = (self.shape(), other.shape());
-        ensure!(ours == theirs, Input, "models of shape {ours} and shape {theirs} cannot be compared");
-        Ok(())
+    /// The other model, with its indices in the order of this one's.
+    fn comparable<'a>(&self, other: &'a Self) -> Result<Cow<'a, Self>> {
+        match other.axes.alignment(&self.axes) {
+            Ok(_) => other.aligned_to(&self.axes),
+            Err(Error::ShapesDiffer(_)) => {
+                bail!(
+                    Input,
+                    "models of shape {} and shape {} cannot be compared",
+                    self.shape(),
+                    other.shape()
+                )
+            }
+            Err(error) => Err(error.map(|message| message.after("the models cannot be compared, as their "))),
+        }
     }
 
     /// A_k B_k⁻¹, for the roots A_k of this model and B_k of the other.
@@ -121,7 +136,7 @@ impl Model {
 
     /// The logarithms of the eigenvalues of each mode's B_k⁻¹ A_k.
     fn log_ratios(&self, other: &Self) -> Result<Vec<Vec<f64>>> {
-        self.expect_shape(other)?;
+        let other = &*self.comparable(other)?;
         let logs = |root: &Matrix| {
             let scale = root.norm_max();
             let values = (faer::Scale(scale.recip()) * root).singular_values();

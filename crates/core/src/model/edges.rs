@@ -25,14 +25,17 @@ impl Model {
         let mut edges = Vec::new();
         for (k, factor) in self.factors.iter().enumerate().filter(|&(k, _)| mode.is_none_or(|mode| mode == k))
         {
-            let others = self.factors.iter().enumerate().filter(|&(l, _)| l != k && self.kind == Kind::Sum);
-            let c: f64 = others.map(|(_, other)| linalg::mean_diagonal(other)).sum();
-            let scales: Vec<f64> = linalg::diagonal(factor).iter().map(|entry| (entry + c).sqrt()).collect();
-            edges.extend(linalg::edges(factor).map(|(i, j)| Edge {
+            let others = self.factors.iter().enumerate().filter(|&(l, _)| l != k);
+            let c = match self.kind {
+                Kind::Product => 0.0,
+                Kind::Sum => others.map(|(_, other)| linalg::mean(&other.diagonal())).sum(),
+            };
+            let scales: Vec<f64> = factor.diagonal().iter().map(|entry| (entry + c).sqrt()).collect();
+            edges.extend(factor.edges().map(|(i, j, entry)| Edge {
                 mode: k,
                 i,
                 j,
-                partial_correlation: -factor[(j, i)] / scales[i] / scales[j],
+                partial_correlation: -entry / scales[i] / scales[j],
             }));
         }
         let order = |a: &Edge, b: &Edge| {
@@ -49,6 +52,6 @@ impl Model {
 
     /// The number of edges in each mode.
     pub fn edge_counts(&self) -> Vec<usize> {
-        self.factors.iter().map(linalg::edge_count).collect()
+        self.factors.iter().map(|factor| factor.edges().count()).collect()
     }
 }

@@ -2,23 +2,29 @@
 
 mod distance;
 mod edges;
+mod factor;
 mod score;
+pub(crate) mod spectrum;
+pub(crate) mod whitener;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
 pub use distance::Norm;
 pub use edges::Edge;
+pub use factor::Factor;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use spectrum::Spectrum;
+pub(crate) use whitener::Whitener;
 
 use crate::linalg::{self, Eigen, Matrix};
-use crate::spectrum::Spectrum;
-use crate::whitener::{self, Whitener};
-use crate::{Axes, Centring, Error, Result, Shape, ensure, kernel};
+use crate::{Axes, Centring, Error, Result, Shape, bail, ensure, kernel, message, wire};
 
 /// How a model's factors make up its precision.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
     /// Θ_1 ⊗ … ⊗ Θ_L, scaled so that det(Θ_k)^(1/d_k) is the same for all k.
     Product,
@@ -39,8 +45,11 @@ impl FromStr for Kind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = [Self::Product, Self::Sum].into_iter().find(|kind| kind.to_string() == text);
-        found.ok_or_else(|| Error::Input(format!("kind is 'product' or 'sum', not '{text}'")))
+        match text {
+            "product" => Ok(Self::Product),
+            "sum" => Ok(Self::Sum),
+            _ => bail!(Input, "kind is 'product' or 'sum', not '{text}'"),
+        }
     }
 }
 
@@ -51,7 +60,7 @@ pub struct Model {
     axes: Axes,
     mean: Vec<f64>,
     centring: Option<Centring>,
-    factors: Vec<Matrix>,
+    factors: Vec<Factor>,
     whitener: OnceLock<Result<Arc<Whitener>>>,
     eigen: OnceLock<Result<Vec<Eigen>>>,
     peak: OnceLock<Result<f64>>,
@@ -70,12 +79,8 @@ impl Model {
             "mean has {values} values, but the shape is {shape}"
         );
         ensure!(kernel::all_finite(&mean), Input, "the mean has a NaN or an infinity");
-        for (mode, factor) in factors.iter().enumerate() {
-            let sound = factor.is_all_finite() && linalg::is_symmetric(factor);
-            if !(sound && linalg::least(&linalg::diagonal(factor)) > 0.0) {
-                return Err(not_positive_definite(&axes, mode));
-            }
-        }
+        let checked = |(mode, factor)| Factor::new(factor).ok_or_else(|| not_positive_definite(&axes, mode));
+        let factors = factors.into_iter().enumerate().map(checked).try_collect()?;
         Ok(Self {
             kind,
             axes,
@@ -97,7 +102,7 @@ impl Model {
         let axes = Axes::from(Shape::new(factors.iter().map(Matrix::nrows))?);
         let given = Self::new(kind, axes.clone(), vec![0.0], factors)?;
         let roots = given.roots()?;
-        let mut factors = given.factors.clone();
+        let mut factors = given.dense_factors();
         factors.iter_mut().for_each(|factor| linalg::mirror(factor.as_mut()));
         match kind {
             Kind::Product => balance(&mut factors, roots.roots(), 1.0),
@@ -115,7 +120,7 @@ impl Model {
 
     /// A product model rescaled so that its cells have this mean variance, and normalised.
     pub(crate) fn with_variance(self, variance: f64) -> Result<Self> {
-        let mut factors = self.factors.clone();
+        let mut factors = self.dense_factors();
         balance(
             &mut factors,
             self.roots()?.roots(),
@@ -155,24 +160,63 @@ impl Model {
     }
 
     /// The precision factor of each mode.
-    pub fn factors(&self) -> &[Matrix] {
+    pub fn factors(&self) -> &[Factor] {
         &self.factors
     }
 
+    /// A copy of each factor as a matrix.
+    pub fn dense_factors(&self) -> Vec<Matrix> {
+        self.factors.iter().map(|factor| factor.dense().into_owned()).collect()
+    }
+
+    /// About the bytes that the model holds once it has been applied to samples.
+    pub fn bytes(&self) -> usize {
+        /// A factor, its root and the kernels' copy of that; and a label for each index.
+        const COPIES: usize = 3;
+        const LABEL: usize = 48;
+        /// The headers of all these, and the padding of small matrices.
+        const OVERHEAD: usize = 1024;
+        let of_mode = |&d: &usize| COPIES * size_of::<f64>() * d * d + LABEL * d + OVERHEAD;
+        self.shape().sizes().iter().map(of_mode).sum::<usize>() + size_of_val(&self.mean[..])
+    }
+
+    /// The same model with its modes and indices in the order of `axes`, which must have the same labels.
+    pub fn aligned_to(&self, axes: &Axes) -> Result<Cow<'_, Self>> {
+        axes.alignment_to_model(&self.axes)?;
+        let Some(alignment) = self.axes.alignment(axes)? else { return Ok(Cow::Borrowed(self)) };
+        let dense = self.factors.iter().map(Factor::dense).collect_vec();
+        let (mean, factors) = (alignment.cells(&self.mean), alignment.matrices(|mode| &dense[mode]));
+        let centring = self.centring.as_ref().map(|centring| centring.aligned(&alignment));
+        Ok(Cow::Owned(Self::new(self.kind, axes.clone(), mean, factors)?.with_centring(centring)))
+    }
+
+    /// The model as bytes, for another stage of the same query.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let dense = self.factors.iter().map(Factor::dense).collect_vec();
+        let factors = wire::Borrowed(dense.iter().map(AsRef::as_ref).collect());
+        wire::encode(&(self.kind, &self.axes, &self.centring, wire::Floats(self.mean.clone()), factors))
+    }
+
+    /// Reads what [`Self::encode`] wrote.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let (kind, axes, centring, wire::Floats(mean), wire::Matrices(factors)) = wire::decode(bytes)?;
+        Ok(Self::new(kind, axes, mean, factors)?.with_centring(centring))
+    }
+
     /// The whitener of a product model.
-    pub fn whitener(&self) -> Result<Arc<Whitener>> {
-        ensure!(
-            self.kind == Kind::Product,
-            Input,
-            "this needs a product model, such as flip_flop gives, not a sum model"
-        );
-        self.roots().cloned()
+    pub(crate) fn whitener(&self) -> Result<Arc<Whitener>> {
+        match self.kind {
+            Kind::Product => self.roots().cloned(),
+            Kind::Sum => {
+                bail!(Input, "this needs a product model, such as flip_flop gives, not a {} model", self.kind)
+            }
+        }
     }
 
     /// The triangular root of each factor.
     fn roots(&self) -> Result<&Arc<Whitener>> {
         let root =
-            |(mode, factor)| whitener::root(factor).ok_or_else(|| not_positive_definite(&self.axes, mode));
+            |(mode, factor)| Factor::root(factor).ok_or_else(|| not_positive_definite(&self.axes, mode));
         let make = || {
             Ok(Arc::new(Whitener::new(
                 self.shape(),
@@ -184,7 +228,7 @@ impl Model {
 
     fn eigen(&self) -> Result<&[Eigen]> {
         let decompose = |mode: usize| {
-            let eigen = Eigen::of(&self.factors[mode])?;
+            let eigen = self.factors[mode].eigen()?;
             if eigen.least() > 0.0 { Ok(eigen) } else { Err(not_positive_definite(&self.axes, mode)) }
         };
         let make = || linalg::per_mode(self.shape().sizes(), decompose).into_iter().collect();
@@ -198,22 +242,26 @@ impl Model {
     /// The mode Gram S_k that samples of the model have on average.
     pub fn mode_covariance(&self, mode: usize) -> Result<Matrix> {
         self.shape().mode(mode as i64 + 1)?;
-        if self.kind == Kind::Sum {
-            return Ok(self.eigen()?[mode].with_values(&Spectrum::new(&self.eigenvalues()?).marginal(mode)));
-        }
-        let mut inverses = self.roots()?.roots().iter().map(linalg::invert_lower).collect_vec();
-        let own = inverses.remove(mode);
-        let others: f64 = inverses.iter().map(|b| b.squared_norm_l2() / b.nrows() as f64).product();
-        Ok(faer::Scale(others) * linalg::symmetric_product(own.as_ref(), own.transpose()))
+        Ok(match self.kind {
+            Kind::Sum => self.eigen()?[mode].with_values(&Spectrum::new(&self.eigenvalues()?).marginal(mode)),
+            Kind::Product => {
+                let mut inverses = self.roots()?.roots().iter().map(linalg::invert_lower).collect_vec();
+                let own = inverses.remove(mode);
+                let others: f64 = inverses.iter().map(|b| b.squared_norm_l2() / b.nrows() as f64).product();
+                faer::Scale(others) * linalg::symmetric_product(own.as_ref(), own.transpose())
+            }
+        })
     }
 
     /// The factors of a product model's covariance. That of a sum model has none, so it gives its mode covariances.
     pub fn covariance_factors(&self) -> Result<Vec<Matrix>> {
-        if self.kind == Kind::Sum {
-            return (0..self.shape().order()).map(|mode| self.mode_covariance(mode)).collect();
+        match self.kind {
+            Kind::Sum => (0..self.shape().order()).map(|mode| self.mode_covariance(mode)).collect(),
+            Kind::Product => {
+                let inverses = self.roots()?.roots().iter().map(linalg::invert_lower);
+                Ok(inverses.map(|b| linalg::symmetric_product(b.as_ref(), b.transpose())).collect())
+            }
         }
-        let inverses = self.roots()?.roots().iter().map(linalg::invert_lower);
-        Ok(inverses.map(|b| linalg::symmetric_product(b.as_ref(), b.transpose())).collect())
     }
 
     /// log det Ω / p.
@@ -226,7 +274,7 @@ impl Model {
 }
 
 fn not_positive_definite(axes: &Axes, mode: usize) -> Error {
-    Error::Input(format!("the factor of {} is not symmetric positive definite", axes.describe_mode(mode)))
+    Error::Input(message!["the factor of ", axes.mode(mode), " is not symmetric positive definite"])
 }
 
 /// log det(Aᵀ A) / d.

@@ -8,8 +8,8 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
 use super::{Kind, Model};
+use crate::kernel::Sums;
 use crate::kernel::{self, Offset};
-use crate::pass::Sums;
 use crate::samples::with_values;
 use crate::{Result, Samples, grid};
 
@@ -17,8 +17,8 @@ impl Model {
     /// (x − μ)ᵀ Ω (x − μ) for each sample.
     pub fn squared_distances(&self, samples: &Samples) -> Result<Vec<f64>> {
         samples.shape().expect_of_model(self.shape())?;
-        let (pass, order) = (self.roots()?.pass(), self.shape().order());
-        let norms = |modes| pass.norms(samples, Offset::of(&self.mean), modes);
+        let (traversal, order) = (self.roots()?.traversal(), self.shape().order());
+        let norms = |modes| traversal.norms(samples, Offset::of(&self.mean), modes);
         Ok(match self.kind {
             Kind::Product => norms(0..order),
             // The quadratic form of a Kronecker sum is the sum of those of its factors.
@@ -33,6 +33,11 @@ impl Model {
     pub fn peak_log_density(&self) -> Result<f64> {
         let peak = || Ok(0.5 * self.shape().cells() as f64 * (self.mean_log_eigenvalue()? - TAU.ln()));
         self.peak.get_or_init(peak).clone()
+    }
+
+    /// The log density of a sample at this squared distance.
+    pub fn log_density(&self, squared_distance: f64) -> Result<f64> {
+        Ok(self.peak_log_density()? - squared_distance / 2.0)
     }
 
     /// Ω^½ (x − μ) for each sample, with the symmetric root.

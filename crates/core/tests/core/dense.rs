@@ -40,9 +40,10 @@ pub fn lifted(shape: &Shape, mode: usize, matrix: &Matrix) -> Matrix {
 }
 
 pub fn precision(model: &Model) -> Matrix {
-    let terms = model.factors().iter().enumerate().map(|(mode, factor)| lifted(model.shape(), mode, factor));
+    let terms =
+        model.dense_factors().iter().enumerate().map(|(mode, factor)| lifted(model.shape(), mode, factor));
     if model.kind() == Kind::Product {
-        kronecker(model.factors())
+        kronecker(model.dense_factors())
     } else {
         terms.reduce(|a, b| a + b).unwrap()
     }
@@ -170,7 +171,7 @@ impl Data {
     /// The flip-flop residual of a model, from samples that are whitened one mode at a time.
     pub fn product_residual(&self, fit: &Fit) -> f64 {
         let mut white = self.centred(fit.centring.as_ref().unwrap());
-        for (mode, factor) in fit.model().unwrap().factors().iter().enumerate() {
+        for (mode, factor) in fit.model().unwrap().dense_factors().iter().enumerate() {
             white = white.times(mode, &factor.llt(Side::Lower).unwrap().L().transpose().to_owned());
         }
         worst_trace(&self.shape, &white.scatter(&Centring::Zero))
@@ -181,7 +182,7 @@ impl Data {
 pub fn worst_trace(shape: &Shape, white: &Matrix) -> f64 {
     let residual =
         |(mode, &d): (usize, &usize)| distance(&partial_trace(shape, white, mode), &Mat::identity(d, d));
-    shape.sizes().iter().enumerate().map(residual).fold(0.0, f64::max)
+    shape.sizes().iter().enumerate().map(residual).fold(0.0, worst)
 }
 
 /// The largest entry of the least subgradient of one mode, on the correlation scale.
@@ -196,4 +197,10 @@ pub fn lasso_residual(factor: &Matrix, gram: &Matrix, expected: &Matrix, rho: f6
         least / (gram[(i, i)] * gram[(j, j)]).sqrt()
     };
     Mat::from_fn(gram.nrows(), gram.nrows(), entry).norm_max()
+}
+
+/// The larger of two, where `f64::max` would hide a NaN.
+pub fn worst(a: f64, b: f64) -> f64 {
+    assert!(!a.is_nan() && !b.is_nan());
+    a.max(b)
 }

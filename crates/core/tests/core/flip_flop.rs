@@ -43,25 +43,28 @@ pub fn fit_in_parts(
     budget: usize,
 ) -> Fit {
     let job = Job::new(Arc::new(Budget(budget.into())));
-    let mut whole = SampleAccumulator::new(samples.shape().clone().into(), &job);
     let batches = (0..samples.len())
         .step_by(batch)
         .map(|start| samples.slice(start..samples.len().min(start + batch)))
         .collect_vec();
-    for part in (0..parts).rev() {
-        let mut accumulator = SampleAccumulator::new(samples.shape().clone().into(), &job);
-        batches.iter().skip(part).step_by(parts).for_each(|batch| accumulator.push(batch).unwrap());
-        whole.merge(accumulator.state().unwrap()).unwrap();
-    }
-    let mut stage = whole.solve(method, options, None, &job).unwrap().unwrap();
+    // Requests and states travel as bytes, as they do to and from workers.
+    let pass = |request: Request| {
+        let request = Request::decode(&request.encode().unwrap()).unwrap();
+        let mut whole = request.accumulator(&job);
+        for part in (0..parts).rev() {
+            let mut accumulator = request.accumulator(&job);
+            batches.iter().skip(part).step_by(parts).for_each(|batch| accumulator.push(batch).unwrap());
+            whole.merge(accumulator.state().unwrap()).unwrap();
+        }
+        whole
+    };
+    let estimate = method.with(options, &job);
+    let first = pass(estimate.first_pass(&samples.shape().clone().into(), None, None).unwrap());
+    let (mut estimation, mut last) = (estimate.start(Some(first), &Gaps::default(), None).unwrap(), None);
     loop {
-        match stage {
-            Stage::Done(fit) => return *fit,
-            Stage::Scan(scans) => {
-                let mut traces = scans.tracer().accumulator().unwrap();
-                traces.push(samples).unwrap();
-                stage = scans.advance(traces, &job).unwrap();
-            }
+        match estimation.advance(last).unwrap() {
+            Step::Done(outcome) => return outcome.into_fit().unwrap(),
+            Step::Pass(request) => last = Some(Ok(pass(request))),
         }
     }
 }
@@ -85,7 +88,7 @@ proptest! {
         let model = fit.model().unwrap();
         let root = power(&precision(model), 0.5);
         prop_assert!(fit.converged && worst_trace(&data.shape, &(&root * shrunk * &root)) < 1.05e-9);
-        let scales = model.factors().iter().map(|factor| factor.determinant().powf(1.0 / factor.nrows() as f64)).collect_vec();
+        let scales = model.dense_factors().iter().map(|factor| factor.determinant().powf(1.0 / factor.nrows() as f64)).collect_vec();
         prop_assert!(scales.iter().all(|scale| (scale / scales[0] - 1.0).abs() < 1e-9));
     }
 }
@@ -288,15 +291,14 @@ fn the_count_of_samples_tells_when_two_starts_reach_one_estimate() {
 fn a_start_at_the_estimate_takes_no_step() {
     let samples = Data::new(&[5, 6, 3], 50, 2, 17).samples();
     let first = fit(&samples, json!({"tol": 1e-8}));
-    let mut accumulator = SampleAccumulator::new(samples.shape().clone().into(), &Job::default());
+    let estimate = Method::FlipFlop.with(&Options::default(), &Job::default());
+    let mut accumulator = estimate.first_pass(&first.axes, None, None).unwrap().accumulator(&estimate.job);
     accumulator.push(&samples).unwrap();
-    let stage = accumulator.solve(
-        Method::FlipFlop,
-        &Options::default(),
-        Some(first.model().unwrap()),
-        &Job::default(),
-    );
-    let Ok(Some(Stage::Done(again))) = stage else { panic!("the samples are in memory") };
+    let mut estimation =
+        estimate.start(Some(accumulator), &Gaps::default(), first.model.clone().ok().map(Arc::new)).unwrap();
+    let Ok(Step::Done(Outcome::Model(again))) = estimation.advance(None) else {
+        panic!("the samples are in memory")
+    };
     assert!(first.iterations > 3 && again.converged && again.iterations == 0);
 }
 
@@ -307,7 +309,7 @@ fn the_expected_errors_are_those_of_simulation() {
         let fits = (0..150).map(|seed| fit(&Data::drawn(&truth, n, seed).samples(), json!({}))).collect_vec();
         for (mode, expected) in fits[0].expected_errors().unwrap().into_iter().enumerate() {
             let alone = |model: &Model| {
-                let factor = &model.factors()[mode];
+                let factor = &model.dense_factors()[mode];
                 Model::from_factors(
                     Kind::Product,
                     vec![Scale(factor.determinant().powf(-1.0 / factor.nrows() as f64)) * factor],

@@ -65,14 +65,18 @@ proptest! {
     ) {
         let data = Data::new(&sizes, n, 2, seed);
         let model = Graph::Random.model(Kind::Product, data.shape.clone().into(), seed).unwrap();
-        let accumulator = || GramAccumulator::whitened(data.shape.clone().into(), centring.clone(), model.whitener().unwrap()).unwrap();
+        let mean = centring.as_ref().map(ToString::to_string);
+        let estimate = Method::PartialTraces.with(&options(Method::PartialTraces, serde_json::json!({"mean": mean})), &Job::default());
+        let accumulator = || estimate.first_pass(model.axes(), Some(&model), None).unwrap().accumulator(&estimate.job);
         let (mut whole, mut part) = (accumulator(), accumulator());
         whole.push(&data.samples().slice(0..n / 2)).unwrap();
         part.push(&data.samples().slice(n / 2..n)).unwrap();
-        whole.merge(part.state().unwrap().unwrap()).unwrap();
+        whole.merge(part.state().unwrap()).unwrap();
+        let step = estimate.start(Some(whole), &Gaps::default(), None).unwrap().advance(None);
+        let Ok(Step::Done(Outcome::Statistics(traces))) = step else { panic!("{step:?}") };
         let root = power(&precision(&model), 0.5);
         let white = &root * data.scatter(&centring.unwrap_or(Centring::Cell)) * &root;
-        assert_grams(&whole.finish().unwrap().unwrap(), &data.shape, &white, 1e-10);
+        assert_grams(&traces, &data.shape, &white, 1e-10);
     }
 }
 

@@ -14,7 +14,7 @@ fn model(kind: Kind, sizes: &[usize], seed: u64) -> Model {
         .collect();
     let normalised = Model::from_factors(kind, factors).unwrap();
     let mean = noise(normalised.shape().cells(), 1, seed + 50).col_as_slice(0).to_vec();
-    Model::new(kind, normalised.axes().clone(), mean, normalised.factors().to_vec()).unwrap()
+    Model::new(kind, normalised.axes().clone(), mean, normalised.dense_factors()).unwrap()
 }
 
 fn close(a: f64, b: f64) -> bool {

@@ -23,7 +23,7 @@ fn sum_residual(data: &Data, fit: &Fit) -> f64 {
             fit.rho.as_ref().unwrap()[k],
         )
     };
-    model.factors().iter().enumerate().map(of_mode).fold(0.0, f64::max)
+    model.dense_factors().iter().enumerate().map(of_mode).fold(0.0, worst)
 }
 
 /// The graphical lasso residual of a factor on the correlations of a Gram, whatever its overall scale.
@@ -68,7 +68,7 @@ proptest! {
         let data = Data::new(&sizes, n, 2, seed);
         let fit = sum_fit(&data.grams(Some(Centring::Zero)), json!({"rho": rho}));
         prop_assert!(fit.converged && sum_residual(&data, &fit) < 1.01e-6, "{:?}", fit.model.err());
-        let least = fit.model().unwrap().factors().iter().map(|factor| eigenvalues(factor)[0]).collect_vec();
+        let least = fit.model().unwrap().dense_factors().iter().map(|factor| eigenvalues(factor)[0]).collect_vec();
         prop_assert!(least.iter().all(|value| (value / least[0] - 1.0).abs() < 1e-6));
     }
 
@@ -79,13 +79,13 @@ proptest! {
         let mean_diagonal = |matrix: &Matrix| matrix.diagonal().column_vector().sum() / matrix.nrows() as f64;
 
         let model = gemini(&data.grams(None), &options, &Job::default()).unwrap().model.unwrap();
-        for (mode, factor) in model.factors().iter().enumerate() {
+        for (mode, factor) in model.dense_factors().iter().enumerate() {
             prop_assert!(correlation_residual(factor, &partial_trace(&data.shape, &scatter, mode), 0.1) < 1.01e-6);
         }
         prop_assert!((mean_diagonal(&inverse(&precision(&model))) / mean_diagonal(&scatter) - 1.0).abs() < 1e-9);
 
         let model = tlasso(&data.samples(), &options).unwrap().model.unwrap();
-        for (mode, factor) in model.factors().iter().enumerate() {
+        for (mode, factor) in model.dense_factors().iter().enumerate() {
             let others = power(&precision(&model), 0.5) * lifted(&data.shape, mode, &power(factor, -0.5));
             prop_assert!(correlation_residual(factor, &partial_trace(&data.shape, &(&others * &scatter * &others), mode), 0.1) < 1.01e-6);
         }
@@ -196,7 +196,7 @@ fn the_chosen_graph_is_near_the_best_on_the_path() {
         assert!(
             path.iter().all(|fit| fit.converged) && path[0].path[0].edges.iter().all(|&edges| edges == 0)
         );
-        let best = path.iter().map(|fit| f1(fit.model().unwrap(), &truth)).fold(0.0, f64::max);
+        let best = path.iter().map(|fit| f1(fit.model().unwrap(), &truth)).fold(0.0, worst);
         let chosen = sum_fit(&grams, json!({}));
         let found = f1(chosen.model().unwrap(), &truth);
         assert!(

@@ -2,16 +2,17 @@
 
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields};
 use datafusion::common::plan_err;
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::functions::core::expr_fn::get_field;
 use datafusion::logical_expr::Expr;
 use datafusion::prelude::ident;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout};
-use kronfusion_core::{Fit, Grams};
+use kronfusion_core::{Fit, Grams, Part, message};
+use kronfusion_udfs::execution::fail;
 
-use super::{Input, Table};
+use super::{Input, Table, long};
 
 /// A column, or a member of a struct column, that could hold samples or stored statistics.
 #[derive(Debug, Clone)]
@@ -125,14 +126,22 @@ pub(super) fn only_candidate(table: &Table, input: &Input) -> Result<Candidate> 
         [] if table.schema().fields().iter().any(|field| Fit::is(field.data_type())) => {
             plan_err!("{table} holds models, not samples; query it with kronfusion sql")
         }
-        [] => plan_err!(
-            "no column of {table} holds tensors; for a column per cell use --columns, and for a row per cell \
-             --sample, --modes and --value; {}",
-            list_columns(table)
-        ),
-        several => plan_err!(
-            "several columns of {table} could be the samples: {}; choose one with --column, or stack them with --columns",
-            several.iter().map(Candidate::name).join(", ")
-        ),
+        [] => {
+            let cause = format!("no column of {table} holds tensors");
+            let ways = message![cause; "for a column per cell use ", Part::setting("columns"), ", and for a row per cell "];
+            fail(
+                DataFusionError::Plan,
+                ways.and(long::settings()).and(format!("; {}", list_columns(table)).into()),
+            )
+        }
+        several => {
+            let names = several.iter().map(Candidate::name).join(", ");
+            let cause = format!("several columns of {table} could be the samples: {names}");
+            let [one, wide] = ["column", "columns"].map(Part::setting);
+            fail(
+                DataFusionError::Plan,
+                message![cause; "choose one with ", one, ", or stack them with ", wide],
+            )
+        }
     }
 }

@@ -6,15 +6,15 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 use datafusion::arrow::compute::{cast, concat};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::arrow::util::display::array_value_to_string;
-use datafusion::common::{exec_err, plan_err};
-use datafusion::error::Result;
+use datafusion::common::exec_err;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, lit};
 use datafusion::prelude::{DataFrame, ident};
 use futures::future::try_join_all;
 use itertools::Itertools;
 use kronfusion_arrow::{Hints, is_number};
-use kronfusion_core::Shape;
-use kronfusion_udfs::execution::{self, to_datafusion};
+use kronfusion_core::{Axes, Message, Part, Shape, message};
+use kronfusion_udfs::execution::{self, OrFail, fail};
 use kronfusion_udfs::expr_fn;
 use serde_json::json;
 
@@ -22,6 +22,11 @@ use super::{Input, Selected, Table, choice};
 
 /// The most values in an index column. No solver could take a mode of this size.
 const MOST_INDICES: usize = 1 << 20;
+
+/// The three settings that describe a long table.
+pub(super) fn settings() -> Message {
+    message![Part::setting("sample"), ", ", Part::setting("modes"), " and ", Part::setting("value")]
+}
 
 /// `columns` has the names of the sample's, of the modes' and of the value's.
 pub(super) async fn select(
@@ -39,33 +44,38 @@ pub(super) async fn select(
     if let Some(name) =
         samples.iter().chain(&modes).chain([&value]).map(|field| field.name()).duplicates().next()
     {
-        return plan_err!("column \"{name}\" is named twice in --sample, --modes and --value");
-    }
-    if !is_number(value.data_type()) {
-        return plan_err!(
-            "{table}, column \"{}\": its type is {}, but --value takes numbers",
-            value.name(),
-            value.data_type()
+        return fail(
+            DataFusionError::Plan,
+            message![format!("column \"{name}\" is named twice in ")].and(settings()),
         );
     }
+    if !is_number(value.data_type()) {
+        let cause = format!("{table}, column \"{}\": its type is {}, but ", value.name(), value.data_type());
+        return fail(DataFusionError::Plan, message![cause, Part::setting("value"), " takes numbers"]);
+    }
     if input.hints != Hints::default() {
-        return plan_err!(
-            "a long table takes its shape from its index columns; leave out --shape, --order and --dtype"
+        let [shape, order, dtype] = ["shape", "order", "dtype"].map(Part::setting);
+        let cause = "a long table takes its shape from its index columns";
+        return fail(
+            DataFusionError::Plan,
+            message![cause; "leave out ", shape, ", ", order, " and ", dtype],
         );
     }
 
     let levels = try_join_all(modes.iter().map(|mode| levels(frame.clone(), table, mode.name()))).await?;
-    let shape = Shape::new(levels.iter().map(Array::len)).map_err(to_datafusion)?;
+    let shape = Shape::new(levels.iter().map(Array::len)).or_fail()?;
     let text =
         |levels: &ArrayRef| (0..levels.len()).map(|at| array_value_to_string(levels, at)).try_collect();
     let (names, labels): (_, Vec<Vec<String>>) =
-        (modes.iter().map(|mode| mode.name()).collect_vec(), levels.iter().map(text).try_collect()?);
+        (modes.iter().map(|mode| mode.name().clone()).collect_vec(), levels.iter().map(text).try_collect()?);
     let indices = modes.iter().zip(&levels).map(|(mode, levels)| index_of(mode, levels)).try_collect()?;
 
     // Samples of different groups may have the same name.
     let group_by = keys.iter().chain(samples.iter().map(|field| field.name())).unique().map(ident).collect();
     let checked = execution::finite(ident(value.name()), input.allow_missing);
-    let cells = expr_fn::tensor_agg(checked, indices, shape.sizes());
+    let axes = Axes::from(shape.clone()).with_names(Some(names.clone().into()));
+    let axes = axes.and_then(|axes| axes.with_labels(Some(labels.clone().into()))).or_fail()?;
+    let cells = execution::labelled_tensor_agg(checked, indices, shape.sizes(), Some(&axes));
     Ok(Selected {
         frame: frame.aggregate(group_by, vec![cells.alias(value.name())])?,
         samples: expr_fn::tensor(
@@ -95,7 +105,11 @@ async fn levels(frame: DataFrame, table: &Table, name: &str) -> Result<ArrayRef>
             exec_err!("{table}, column \"{name}\": it has over {MOST_INDICES} values, too many for a mode")
         }
         levels if levels.null_count() > 0 => {
-            exec_err!("{table}, column \"{name}\": an index is null; filter such rows out with --where")
+            let cause = format!("{table}, column \"{name}\": an index is null");
+            fail(
+                DataFusionError::Execution,
+                message![cause; "filter such rows out with ", Part::setting("where")],
+            )
         }
         levels => Ok(levels),
     }

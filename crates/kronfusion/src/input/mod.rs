@@ -12,20 +12,19 @@ use std::sync::Arc;
 pub use choice::Candidate;
 use datafusion::arrow::datatypes::{Field, SchemaRef};
 use datafusion::catalog::TableProvider;
-use datafusion::common::{config_err, plan_datafusion_err, plan_err};
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext, ident};
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Order};
-use kronfusion_core::Grams;
-use kronfusion_udfs::execution::to_datafusion;
-use kronfusion_udfs::expr_fn;
+use kronfusion_core::{Grams, Part, message};
+use kronfusion_udfs::execution::fail;
+use kronfusion_udfs::{Failure, expr_fn};
 use serde_json::json;
 use wide::Stacked;
 
-use crate::ParquetTable;
+use crate::sources::Source;
 
 /// A table of any kind, and what messages call it.
 #[derive(Debug, Clone)]
@@ -37,14 +36,17 @@ pub struct Table {
 }
 
 impl Table {
+    /// The rows of a source, with a last column that counts them if `numbered`.
+    pub fn of(source: &dyn Source, numbered: bool) -> Result<Self> {
+        Ok(Self { name: source.to_string(), provider: source.table(numbered)? })
+    }
+
+    pub(crate) fn has_column(&self, name: &str) -> bool {
+        choice::column(self, name).is_ok()
+    }
+
     fn schema(&self) -> SchemaRef {
         self.provider.schema()
-    }
-}
-
-impl From<ParquetTable> for Table {
-    fn from(table: ParquetTable) -> Self {
-        Self { name: table.to_string(), provider: Arc::new(table) }
     }
 }
 
@@ -89,7 +91,11 @@ impl Columns {
             (Some(name), None, None, true, true) => Self::Named(name),
             (None, Some(glob), None, true, true) => Self::Wide(glob),
             (None, None, Some(value), false, false) => Self::Long { sample, modes, value },
-            _ => return config_err!("give --column, or --columns, or all of --sample, --modes and --value"),
+            _ => {
+                let [one, wide] = ["column", "columns"].map(Part::setting);
+                let ways = message!["give ", one, ", or ", wide, ", or all of "];
+                return fail(DataFusionError::Configuration, ways.and(long::settings()));
+            }
         })
     }
 }
@@ -152,21 +158,21 @@ impl Input {
             Columns::Wide(_) => (ident(&stacked[stacked.len() - 1]), stacked),
         };
         let field = values.to_field(frame.schema())?.1;
-        let samples = self
-            .shaped(values, &field, &sources)
-            .map_err(|error| plan_datafusion_err!("{table}, {}", error.find_root().message()))?;
+        let samples = self.shaped(values, &field).map_err(|error| {
+            Failure::carry(DataFusionError::Plan, error.map(|message| message.after(format!("{table}, "))))
+        })?;
         Ok(Selected { frame, samples, keys, sources })
     }
 
     /// The values with their hints applied.
-    fn shaped(&self, values: Expr, field: &Field, sources: &[String]) -> Result<Expr> {
+    fn shaped(&self, values: Expr, field: &Field) -> kronfusion_core::Result<Expr> {
         if Grams::is(field.data_type()) {
             return Ok(values);
         }
         let layout = Layout::new(field, self.hints.clone());
-        let axes = layout
+        layout
             .and_then(|layout| layout.require_shape()?.axes())
-            .map_err(|error| to_datafusion(error.in_column(field.name())))?;
+            .map_err(|error| error.in_column(field.name()).into_cause())?;
         if let Some(shape) = &self.hints.shape {
             let (order, dtype) = (
                 if self.hints.order == Order::F { "F" } else { "C" },
@@ -174,15 +180,11 @@ impl Input {
             );
             return Ok(expr_fn::tensor(values, shape.sizes(), json!({ "order": order, "dtype": dtype })));
         }
-        match axes {
-            _ if self.hints.order == Order::F => plan_err!("--order F needs --shape"),
-            // The names of stacked columns label the first mode.
-            Some(axes) if matches!(self.columns, Columns::Wide(_)) => {
-                let mut labels = vec![Vec::new(); axes.shape().order()];
-                labels[0] = sources[..sources.len() - 1].to_vec();
-                Ok(expr_fn::tensor(values, axes.shape().sizes(), json!({ "labels": labels })))
-            }
-            _ => Ok(values),
-        }
+        kronfusion_core::ensure!(
+            self.hints.order == Order::C,
+            Input,
+            [Part::set("order", "F"), " needs ", Part::setting("shape")]
+        );
+        Ok(values)
     }
 }

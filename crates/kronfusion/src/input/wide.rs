@@ -21,7 +21,7 @@ use itertools::Itertools;
 use kronfusion_udfs::execution::planned_function;
 
 use super::{Table, choice};
-use crate::frontend::ROW_NUMBER;
+use crate::table::ROW_NUMBER;
 
 /// A table with one more column at its end, which is the `tensor_stack` of some of the others.
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl Stacked {
     /// Stacks the columns that match a list of globs, but for the `keys`.
     pub fn new(table: &Table, globs: &str, keys: &[String]) -> Result<Self> {
         let patterns: Vec<_> = (globs.split(',').map(Pattern::new).try_collect())
-            .map_err(|error| plan_datafusion_err!("--columns: {error}"))?;
+            .map_err(|error| plan_datafusion_err!("'{globs}' is no list of globs: {error}"))?;
         let is_cell = |name: &String| {
             // pandas stores the index of a filtered frame under such a name.
             let own = name != ROW_NUMBER && !name.starts_with("__index_level_");

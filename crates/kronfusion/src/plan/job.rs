@@ -1,16 +1,18 @@
 //! The root of a plan with tensors in it.
 
+use parking_lot::Mutex;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use datafusion::common::exec_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchStreamAdapter};
 use futures::{StreamExt, stream};
-use kronfusion_udfs::execution::{Run, RunSlot};
+use kronfusion_core::Error;
+use kronfusion_udfs::Failure;
+use kronfusion_udfs::execution::{Run, RunSlot, to_datafusion};
 
 use super::wrapper::Behaviour;
 
@@ -27,18 +29,19 @@ pub(super) struct Job {
 pub(super) struct Batches {
     /// The rows that fill a batch of a scan, if that is fewer than configured.
     pub rows: Option<usize>,
-    /// Whether rows may be the states of groups.
-    pub grouped: bool,
+    /// The bytes of a row, if rows may be the states of groups.
+    pub state_bytes: Option<usize>,
 }
 
 impl Batches {
     /// An aggregate spills and merges whole batches of states, so several must fit in each partition's share.
     fn limit(self, context: &TaskContext) -> Option<usize> {
-        const STATE_BYTES: usize = 64 << 10;
+        /// The batches of a merge, those that it reads ahead and those that it makes, in each partition.
+        const BATCHES: usize = 16;
         let config = context.session_config();
-        let of_states = match context.memory_pool().memory_limit() {
-            MemoryLimit::Finite(limit) if self.grouped => {
-                Some((limit / (16 * config.target_partitions()) / STATE_BYTES).max(4))
+        let of_states = match (context.memory_pool().memory_limit(), self.state_bytes) {
+            (MemoryLimit::Finite(limit), Some(bytes)) => {
+                Some((limit / (BATCHES * config.target_partitions()) / bytes.max(1)).max(2))
             }
             _ => None,
         };
@@ -59,10 +62,6 @@ impl Job {
     }
 }
 
-fn lock(execution: &Mutex<Execution>) -> MutexGuard<'_, Execution> {
-    execution.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Held by the stream of one partition.
 struct Guard {
     execution: Arc<Mutex<Execution>>,
@@ -71,7 +70,7 @@ struct Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let mut execution = lock(&self.execution);
+        let mut execution = self.execution.lock();
         execution.streams -= 1;
         if execution.streams == 0 && !self.finished {
             std::mem::take(&mut *execution).run.iter().for_each(|run| run.cancel());
@@ -96,7 +95,7 @@ impl Behaviour for Job {
         partition: usize,
         mut context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let mut execution = lock(&self.current);
+        let mut execution = self.current.lock();
         if execution.partitions.is_empty() || execution.partitions.contains(&partition) {
             execution.partitions.clear();
             self.slot.set(execution.run.insert(Arc::new(Run::new(&context))));
@@ -141,11 +140,11 @@ impl Behaviour for Job {
 
 /// Different shapes may first meet when partitions are merged, far from their files. The scans know those.
 fn with_files(error: DataFusionError, plan: &Arc<dyn ExecutionPlan>) -> DataFusionError {
-    let files: Vec<_> = super::scans(plan).iter().flat_map(|scan| scan.differing_shapes()).collect();
-    let message = error.find_root().message().into_owned();
-    if files.is_empty() || !message.contains(kronfusion_core::SHAPES_DIFFER) {
-        error
-    } else {
-        exec_datafusion_err!("{message} ({})", files.join(", "))
+    let files: Vec<_> = super::calls::scans(plan).iter().flat_map(|scan| scan.differing_shapes()).collect();
+    match Failure::of(&error).map(|failure| failure.error.clone()) {
+        Some(Error::ShapesDiffer(message)) if !files.is_empty() => {
+            to_datafusion(Error::ShapesDiffer(message.or(format!(" ({})", files.join(", ")).into())))
+        }
+        _ => error,
     }
 }

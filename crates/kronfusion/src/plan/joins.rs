@@ -3,7 +3,6 @@
 use std::sync::{Arc, Weak};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::error::{DataFusionError, Result};
@@ -17,7 +16,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use kronfusion_udfs::execution::{Run, RunSlot};
 use tokio::sync::Mutex;
 
-use super::{Behaviour, Wrapper, has_estimator};
+use super::calls::has_estimator;
+use super::wrapper::{Behaviour, Rows, Wrapper};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -112,8 +112,8 @@ impl Behaviour for Once {
         self.clone()
     }
 
-    fn output(&self, input: &Plan) -> Option<SchemaRef> {
-        Some(input.schema())
+    fn output(&self, input: &Plan) -> Rows {
+        Rows::Gathered(input.schema())
     }
 
     fn execute(

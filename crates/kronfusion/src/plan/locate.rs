@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{AsArray, RecordBatch};
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
@@ -13,16 +15,19 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
-use kronfusion_udfs::execution::{RunSlot, TensorAgg, sample_error};
+use kronfusion_udfs::Failure;
+use kronfusion_udfs::execution::{TensorAgg, split};
 
-use super::wrapper::{Behaviour, Wrapper};
+use super::calls::{has_expression, with_results};
+use super::wrapper::{Behaviour, Rows, Wrapper};
+use crate::keys::describe_key;
 use crate::table::TensorScanExec;
 
 /// The scan whose batches reach a node one by one and row for row, so that its last is the one at fault.
 fn feeding_scan(node: &Arc<dyn ExecutionPlan>) -> Option<&TensorScanExec> {
     let [input] = node.children()[..] else { return None };
     let passes_on = input.is::<ProjectionExec>()
-        || input.is::<Wrapper<Rows>>() && input.children()[0].is::<ProjectionExec>();
+        || input.is::<Wrapper<NameRows>>() && input.children()[0].is::<ProjectionExec>();
     input.downcast_ref().or_else(|| feeding_scan(input).filter(|_| passes_on))
 }
 
@@ -31,14 +36,14 @@ pub(super) fn wrap(node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
     let streams = node.is::<ProjectionExec>()
         || node.is::<AggregateExec>()
         || node.is::<datafusion::physical_plan::filter::FilterExec>();
-    if streams && feeding_scan(&node).is_some() { Wrapper::around(node, Rows) } else { node }
+    if streams && feeding_scan(&node).is_some() { Wrapper::around(node, NameRows) } else { node }
 }
 
 /// Names the file and row of a malformed sample that the node below meets.
 #[derive(Debug)]
-pub struct Rows;
+pub struct NameRows;
 
-impl Behaviour for Rows {
+impl Behaviour for NameRows {
     const NAME: &str = "LocateExec";
 
     fn describe(&self) -> String {
@@ -58,9 +63,9 @@ impl Behaviour for Rows {
         let node = Arc::clone(input);
         let batches = input.execute(partition, context)?.map_err(move |error| {
             let place = feeding_scan(&node).and_then(|scan| scan.place(partition));
-            match sample_error(&error).zip(place) {
-                Some(((_, message), place)) if sees_some_rows(&node) => place.blame(message),
-                Some(((row, message), place)) => place.row(row).blame(message),
+            match Failure::of(&error).and_then(|failure| Some((failure.row?, &failure.error))).zip(place) {
+                Some(((_, cause), place)) if sees_some_rows(&node) => place.blame(cause),
+                Some(((row, cause), place)) => place.row(row).blame(cause),
                 None => error,
             }
         });
@@ -73,50 +78,44 @@ fn sees_some_rows(node: &Arc<dyn ExecutionPlan>) -> bool {
     let filtered = node
         .downcast_ref::<AggregateExec>()
         .is_some_and(|aggregate| aggregate.filter_expr().iter().any(Option::is_some));
-    let conditional = super::has_expression(node, |expr| {
+    let conditional = has_expression(node, |expr| {
         expr.is::<CaseExpr>()
             || expr.downcast_ref::<BinaryExpr>().is_some_and(|binary| binary.op().is_logic_operator())
     });
     filtered || conditional.unwrap_or(true)
 }
 
-/// Makes the final stage of an aggregate name the group whose cells make no tensor.
-pub(super) fn name_groups(
-    node: Arc<dyn ExecutionPlan>,
-    aggregate: &AggregateExec,
-    slot: &RunSlot,
-) -> Arc<dyn ExecutionPlan> {
-    let keys = super::key_columns(aggregate);
-    let columns = aggregate
-        .aggr_expr()
-        .iter()
-        .positions(|call| call.fun().inner().is::<TensorAgg>())
-        .map(|at| keys + at)
-        .collect_vec();
-    if columns.is_empty() { node } else { Wrapper::around(node, Keys { slot: slot.clone(), keys, columns }) }
+/// Whether the last stage of a call of `tensor_agg` leaves its faults to a [`NameGroups`].
+pub(super) fn leaves_faults(call: &AggregateFunctionExpr) -> bool {
+    call.fun().inner().downcast_ref::<TensorAgg>().is_some_and(TensorAgg::leaves_faults)
 }
 
+/// Names the group whose cells make no tensor, and gives the tensors of all others.
 #[derive(Debug, Clone)]
-struct Keys {
-    slot: RunSlot,
-    keys: usize,
-    columns: Vec<usize>,
+pub(super) struct NameGroups {
+    /// How many columns are the group's key.
+    pub keys: usize,
+    /// The columns of `tensor_agg`.
+    pub columns: Vec<usize>,
 }
 
-impl Keys {
-    fn check(&self, batch: RecordBatch) -> Result<RecordBatch> {
-        let run = self.slot.get();
-        let Some((row, fault)) =
-            self.columns.iter().find_map(|&at| TensorAgg::first_fault(batch.column(at), run.as_ref()?))
-        else {
-            return Ok(batch);
-        };
-        let key = crate::frontend::describe_key(&batch.project(&(0..self.keys).collect_vec())?, row);
-        exec_err!("{} {fault}", format!("the sample {key}").trim_end())
+impl NameGroups {
+    fn check(&self, batch: &RecordBatch, schema: SchemaRef) -> Result<RecordBatch> {
+        let mut columns = batch.columns().to_vec();
+        for &at in &self.columns {
+            let (tensors, faults) = split(batch.column(at));
+            if let Some((row, Some(fault))) = faults.as_string::<i32>().iter().find_position(Option::is_some)
+            {
+                let key = describe_key(&batch.project(&(0..self.keys).collect_vec())?, row);
+                return exec_err!("{} {fault}", format!("the sample {key}").trim_end());
+            }
+            columns[at] = Arc::clone(tensors);
+        }
+        Ok(RecordBatch::try_new(schema, columns)?)
     }
 }
 
-impl Behaviour for Keys {
+impl Behaviour for NameGroups {
     const NAME: &str = "LocateExec";
 
     fn describe(&self) -> String {
@@ -127,14 +126,20 @@ impl Behaviour for Keys {
         self.clone()
     }
 
+    fn output(&self, input: &Arc<dyn ExecutionPlan>) -> Rows {
+        Rows::Retyped(with_results(&input.schema(), &self.columns))
+    }
+
     fn execute(
         &self,
         input: &Arc<dyn ExecutionPlan>,
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let keys = self.clone();
-        let batches = input.execute(partition, context)?.map(move |batch| keys.check(batch?));
-        Ok(Box::pin(RecordBatchStreamAdapter::new(input.schema(), batches)))
+        let (names, schema) = (self.clone(), with_results(&input.schema(), &self.columns));
+        let own = Arc::clone(&schema);
+        let batches =
+            input.execute(partition, context)?.map(move |batch| names.check(&batch?, Arc::clone(&own)));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
     }
 }

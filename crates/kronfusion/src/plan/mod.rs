@@ -2,21 +2,25 @@
 //!
 //! A session has one query planner, which may be the user's, so this works on the finished plan instead.
 
+mod calls;
 mod job;
 mod joins;
 mod locate;
-mod rescan;
+mod order;
+mod passes;
 mod stock;
+mod unnest;
 mod wrapper;
 
 use std::sync::Arc;
 
-use datafusion::common::internal_datafusion_err;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+pub use calls::{has_estimator, scans};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
+use datafusion::logical_expr::AggregateUDF;
+use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
-use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode, AggregateOutputMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -27,16 +31,12 @@ use itertools::Itertools;
 pub(crate) use joins::HoldModels;
 pub use joins::holds_left;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
-pub use locate::Rows;
-pub use rescan::Traces;
+pub use locate::NameRows;
+pub(crate) use order::InFileOrder;
+pub use passes::{Pass, Placement};
 use stock::{Tags, Untagged};
-pub use wrapper::{Behaviour, Wrapper};
-
-use crate::table::TensorScanExec;
-
-/// The rule that moves the scans of a plan to workers, as an extension of the driver's `SessionConfig`.
-#[derive(Debug)]
-pub struct Placement(pub Arc<dyn PhysicalOptimizerRule + Send + Sync>);
+pub(crate) use unnest::ModelsBelowUnnest;
+pub use wrapper::{Behaviour, Rows, Wrapper};
 
 /// Connects the tensor functions of a plan to its memory pool, and lets them scan again and name what is at fault.
 #[derive(Debug)]
@@ -60,7 +60,7 @@ impl PhysicalOptimizerRule for TensorPlans {
         let configured = config.execution.batch_size.get();
         let batch_rows =
             scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
-        let (slot, mut bound, mut grouped) = (RunSlot::default(), false, false);
+        let (slot, mut bound, mut state_bytes) = (RunSlot::default(), false, None);
         let rewrite = |node: Arc<dyn ExecutionPlan>| {
             if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
                 return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
@@ -79,33 +79,16 @@ impl PhysicalOptimizerRule for TensorPlans {
                 });
             };
             bound = true;
-            grouped |= !aggregate.group_expr().is_empty() && has_estimator(aggregate);
-            let raw = aggregate.mode().input_mode() == AggregateInputMode::Raw;
-            let untagged = aggregate
-                .aggr_expr()
-                .iter()
-                .map(|call| Untagged::of(call, aggregate.input()).filter(|_| raw))
-                .collect_vec();
-            let calls = aggregate
-                .aggr_expr()
-                .iter()
-                .zip(&untagged)
-                .map(|(call, untagged)| bind(call, aggregate, &slot, untagged.as_ref()));
-            let mut node =
-                locate::wrap(Arc::new(aggregate.with_new_aggr_exprs(calls.collect::<Result<Vec<_>>>()?)));
-            if untagged.iter().any(Option::is_some) {
-                node = Wrapper::around(node, Tags::new(untagged.into_iter().flatten().collect()));
+            if !aggregate.group_expr().is_empty() {
+                state_bytes = state_bytes.max(Some(group_bytes(aggregate)));
             }
-            if aggregate.mode().output_mode() == AggregateOutputMode::Final {
-                node = rescan::wrap(locate::name_groups(node, aggregate, &slot), aggregate, &slot);
-            }
-            Ok(Transformed::yes(node))
+            bind_aggregate(aggregate, &slot).map(Transformed::yes)
         };
         let plan = plan.transform_up(rewrite).data()?;
         if !bound && batch_rows.is_none() {
             return Ok(plan);
         }
-        let job = job::Job::new(slot, job::Batches { rows: batch_rows, grouped });
+        let job = job::Job::new(slot, job::Batches { rows: batch_rows, state_bytes });
         Ok(Wrapper::around(plan.transform_up(with_one_writer).data()?, job))
     }
 }
@@ -121,68 +104,83 @@ fn with_one_writer(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn E
     Ok(Transformed::yes(Arc::new(RepartitionExec::try_new(merged, repartition.partitioning().clone())?)))
 }
 
-/// How many columns of an aggregate's result are the group's key.
-fn key_columns(aggregate: &AggregateExec) -> usize {
-    aggregate.schema().fields().len() - aggregate.aggr_expr().len()
-}
-
-/// The stage of an aggregate that sees its rows, from the last stage down.
-fn first_stage(plan: &Arc<dyn ExecutionPlan>) -> Result<&AggregateExec> {
-    std::iter::successors(Some(plan), |node| node.children().first().copied())
-        .filter_map(|node| node.downcast_ref::<AggregateExec>())
-        .find(|stage| stage.mode().input_mode() == AggregateInputMode::Raw)
-        .ok_or_else(|| internal_datafusion_err!("an aggregate has no first stage"))
-}
-
-/// Whether any call of an aggregate is an estimator.
-pub fn has_estimator(aggregate: &AggregateExec) -> bool {
-    aggregate.aggr_expr().iter().any(|call| call.fun().inner().is::<Estimator>())
-}
-
 fn is_ours(call: &AggregateFunctionExpr) -> bool {
     call.fun().inner().is::<Estimator>() || call.fun().inner().is::<TensorAgg>()
 }
 
-/// The same call, using the run in `slot`.
+/// About the bytes of one group's states, as far as planning can tell.
+fn group_bytes(aggregate: &AggregateExec) -> usize {
+    /// What a group may keep of its samples without asking, and a guess where only the rows tell the shape.
+    const LEAST: usize = 64 << 10;
+    let of_call = |call: &Arc<AggregateFunctionExpr>| {
+        if call.fun().inner().is::<TensorAgg>() {
+            return TensorAgg::state_bytes(&call.expressions()).unwrap_or(LEAST);
+        }
+        let axes = calls::aggregation(aggregate, call, None).ok().and_then(|call| call.reader?.axes());
+        axes.map_or(0, |axes| kronfusion_core::GramAccumulator::bytes_for(axes.shape())).max(LEAST)
+    };
+    aggregate.aggr_expr().iter().filter(|call| is_ours(call)).map(of_call).fold(0, usize::saturating_add)
+}
+
+/// The same aggregate, using the run in `slot`, below the nodes that finish its work.
+fn bind_aggregate(aggregate: &AggregateExec, slot: &RunSlot) -> Result<Arc<dyn ExecutionPlan>> {
+    let raw = aggregate.mode().input_mode() == AggregateInputMode::Raw;
+    let untagged = |call: &Arc<AggregateFunctionExpr>| Untagged::of(call, aggregate.input()).filter(|_| raw);
+    let untagged = aggregate.aggr_expr().iter().map(untagged).collect_vec();
+    let calls = aggregate.aggr_expr().iter().zip(&untagged);
+    let calls: Vec<_> =
+        calls.map(|(call, untagged)| bind(call, aggregate, slot, untagged.as_ref())).try_collect()?;
+    let keys = calls::key_columns(aggregate);
+    let columns = |leaves: fn(&AggregateFunctionExpr) -> bool| {
+        calls.iter().positions(|call| leaves(call)).map(|at| keys + at).collect_vec()
+    };
+    let (faults, rescans) = (columns(locate::leaves_faults), columns(passes::rescans));
+    let bound = match faults.is_empty() && rescans.is_empty() {
+        true => aggregate.with_new_aggr_exprs(calls),
+        false => {
+            let (group_by, filters) = (aggregate.group_expr().clone(), aggregate.filter_expr().to_vec());
+            let (input, schema) = (Arc::clone(aggregate.input()), aggregate.input_schema());
+            AggregateExec::try_new(*aggregate.mode(), group_by, calls, filters, input, schema)?
+        }
+    };
+    let mut node = locate::wrap(Arc::new(bound));
+    if untagged.iter().any(Option::is_some) {
+        node = Wrapper::around(node, Tags::new(untagged.into_iter().flatten().collect()));
+    }
+    if !faults.is_empty() {
+        node = Wrapper::around(node, locate::NameGroups { keys, columns: faults });
+    }
+    if !rescans.is_empty() {
+        node = Wrapper::around(node, passes::Passes::new(slot, keys, rescans));
+    }
+    Ok(node)
+}
+
+/// The same call, using the run in `slot`. In a last stage it leaves to the plan what it cannot do itself.
 fn bind(
     call: &Arc<AggregateFunctionExpr>,
     aggregate: &AggregateExec,
     slot: &RunSlot,
     untagged: Option<&Untagged>,
 ) -> Result<Arc<AggregateFunctionExpr>> {
-    let function = call.fun().inner();
-    let estimator = function
-        .downcast_ref::<Estimator>()
-        .map(|function| function.bind(slot, untagged.map(|untagged| Arc::clone(&untagged.field))));
-    let Some(bound) = estimator.or_else(|| Some(function.downcast_ref::<TensorAgg>()?.bind(slot))) else {
-        return Ok(Arc::clone(call));
+    let (function, last) = (call.fun().inner(), aggregate.mode().output_mode() == AggregateOutputMode::Final);
+    let bound: AggregateUDF = match function.downcast_ref::<Estimator>() {
+        Some(estimator) => {
+            let stored = untagged.map(|untagged| Arc::clone(&untagged.field));
+            estimator.clone().with_rescans(last && estimator.may_rescan()).bind(slot, stored)
+        }
+        None if function.is::<TensorAgg>() => TensorAgg::leaving_faults(last).into(),
+        None => return Ok(Arc::clone(call)),
     };
-    let builder = AggregateExprBuilder::new(Arc::new(bound), call.expressions())
-        .schema(aggregate.input_schema())
-        .alias(call.name());
-    let builder = builder.order_by(call.order_bys().to_vec()).with_distinct(call.is_distinct());
+    let builder =
+        AggregateExprBuilder::new(Arc::new(bound), call.expressions()).schema(aggregate.input_schema());
+    let builder =
+        builder.alias(call.name()).order_by(call.order_bys().to_vec()).with_distinct(call.is_distinct());
     Ok(Arc::new(builder.human_display(call.human_display().unwrap_or(call.name())).build()?))
 }
 
 fn calls_tensor_function(node: &Arc<dyn ExecutionPlan>) -> Result<bool> {
-    has_expression(node, |expr| {
+    calls::has_expression(node, |expr| {
         expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_tensor_function(call.fun()))
     })
-}
-
-/// Whether any part of a node's expressions is `wanted`.
-fn has_expression(
-    node: &Arc<dyn ExecutionPlan>,
-    wanted: impl Fn(&Arc<dyn PhysicalExpr>) -> bool,
-) -> Result<bool> {
-    let found = node.apply_expressions(&mut |expr| {
-        let found = expr.exists(|expr| Ok(wanted(expr)))?;
-        Ok(if found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
-    })?;
-    Ok(found == TreeNodeRecursion::Stop)
-}
-
-/// Our scans in a plan.
-pub fn scans(plan: &Arc<dyn ExecutionPlan>) -> Vec<&TensorScanExec> {
-    plan.downcast_ref().into_iter().chain(plan.children().into_iter().flat_map(scans)).collect()
 }

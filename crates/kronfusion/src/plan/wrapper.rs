@@ -12,8 +12,20 @@ use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExp
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{
-    ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, StatisticsArgs,
+    ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
+    StatisticsArgs,
 };
+
+/// The rows of a [`Wrapper`], beside those of its input.
+#[derive(Debug)]
+pub enum Rows {
+    /// They have its schema, partitions and order.
+    Same,
+    /// They have its partitions and order, and this schema.
+    Retyped(SchemaRef),
+    /// They are one partition with this schema.
+    Gathered(SchemaRef),
+}
 
 /// What a [`Wrapper`] does.
 pub trait Behaviour: fmt::Debug + Send + Sync + 'static {
@@ -26,9 +38,9 @@ pub trait Behaviour: fmt::Debug + Send + Sync + 'static {
     /// The same, for another execution.
     fn fresh(&self) -> Self;
 
-    /// The schema of its one partition, unless it has the schema, partitions and order of its input.
-    fn output(&self, _input: &Arc<dyn ExecutionPlan>) -> Option<SchemaRef> {
-        None
+    /// What its rows are like.
+    fn output(&self, _input: &Arc<dyn ExecutionPlan>) -> Rows {
+        Rows::Same
     }
 
     /// What `EXPLAIN ANALYZE` says of it.
@@ -59,10 +71,20 @@ pub struct Wrapper<B> {
 impl<B: Behaviour> Wrapper<B> {
     /// The node, above `input`.
     pub fn around(input: Arc<dyn ExecutionPlan>, behaviour: B) -> Arc<dyn ExecutionPlan> {
-        let properties = behaviour.output(&input).map(|schema| {
-            let (columns, one) = (EquivalenceProperties::new(schema), Partitioning::UnknownPartitioning(1));
-            Arc::new(PlanProperties::new(columns, one, EmissionType::Final, Boundedness::Bounded))
-        });
+        let properties = match behaviour.output(&input) {
+            Rows::Same => None,
+            Rows::Retyped(schema) => {
+                let columns =
+                    EquivalenceProperties::new_with_orderings(schema, input.output_ordering().cloned());
+                Some(input.properties().as_ref().clone().with_eq_properties(columns))
+            }
+            Rows::Gathered(schema) => {
+                let (columns, one) =
+                    (EquivalenceProperties::new(schema), Partitioning::UnknownPartitioning(1));
+                Some(PlanProperties::new(columns, one, EmissionType::Final, Boundedness::Bounded))
+            }
+        };
+        let properties = properties.map(Arc::new);
         Arc::new(Self { input, behaviour, properties })
     }
 }

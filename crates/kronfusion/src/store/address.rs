@@ -49,12 +49,26 @@ impl Address {
                 "a URL may not hold a password or a query string, which plans and logs would show; put credentials in the environment"
             );
         }
-        let path = if web { Path::from_url_path(key) } else { Path::parse(key) }
+        let path = if web { web_path(key) } else { Path::parse(key) }
             .map_err(|error| plan_datafusion_err!("{name}: {error}"))?;
         Ok(Self { root: format!("{scheme}://{host}"), path, local: None })
     }
 
-    /// The same for an absolute path.
+    /// Whether another place is this one, or is below it. `s3://lab/eeg` does not contain `s3://lab/eeg-private`.
+    pub fn contains(&self, other: &Self) -> bool {
+        self.root == other.root && other.path.prefix_matches(&self.path) && !other.climbs()
+    }
+
+    /// Whether a server that reads an escaped slash as a plain one would find a `..` in the path.
+    fn climbs(&self) -> bool {
+        self.is_web() && self.path.as_ref().replace("%2F", "/").split(['/', '\\']).any(|name| name == "..")
+    }
+
+    pub(super) fn is_web(&self) -> bool {
+        self.root.starts_with("http")
+    }
+
+    /// The place that an absolute path names.
     pub fn of_file(local: PathBuf) -> Result<Self, object_store::path::Error> {
         // Store paths have no `..`, and resolving the part that exists removes them.
         let resolve =
@@ -62,4 +76,9 @@ impl Address {
         let path = Path::from_absolute_path(local.ancestors().find_map(resolve).unwrap_or(local.clone()))?;
         Ok(Self { root: FILES.into(), path, local: Some(local) })
     }
+}
+
+/// An escaped slash is part of a name, as in `refs%2Fconvert`, so it stays escaped, and with it the escape sign.
+fn web_path(path: &str) -> Result<Path, object_store::path::Error> {
+    Path::from_url_path(path.replace("%25", "%2525").replace("%2F", "%252F").replace("%2f", "%252F"))
 }

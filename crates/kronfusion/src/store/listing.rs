@@ -15,7 +15,10 @@ use object_store::{ObjectMeta, ObjectStoreExt};
 use walkdir::WalkDir;
 
 use super::faults::{explain, retrying};
-use super::{Location, Object};
+use super::{Location, Object, logs};
+
+/// The requests that are under way together, to hide the latency of a store.
+const AT_ONCE: usize = 32;
 
 /// Whether a file must be Parquet, by its path below its input. The input itself has the empty path.
 pub(crate) fn is_named_as_part(below: &str) -> bool {
@@ -36,12 +39,6 @@ pub(crate) fn is_named_as_part(below: &str) -> bool {
 fn is_marker(below: &str) -> bool {
     below.ends_with("$folder$")
         || below.split('/').any(|name| name.starts_with('.') || name.starts_with('_') && !name.contains('='))
-}
-
-/// The folder of the Delta, Hudi or Iceberg table whose log this path is in. It is empty, or ends in a slash.
-fn logged_table(below: &str) -> Option<&str> {
-    let iceberg = below.ends_with(".metadata.json").then(|| below.rfind("metadata/").unwrap_or(0));
-    below.find("_delta_log").or(below.find(".hoodie")).or(iceberg).map(|at| &below[..at])
 }
 
 /// A pattern for each level of folders, up to the last or to one that has any depth.
@@ -104,27 +101,27 @@ pub(super) async fn matching(place: &Location, runtime: &RuntimeEnv) -> Result<V
                 .map(|below| (below, None))
                 .collect()
         }
-        None => list(&root).await.map_err(|error| explain(&place.name, &error))?,
+        None => list(&root, &glob).await.map_err(|error| explain(&place.name, &error))?,
     };
-    let logged: HashSet<_> =
-        found.iter().filter_map(|(below, _)| logged_table(below)).map(str::to_owned).collect();
+    let logged: HashSet<_> = found.iter().filter_map(|(below, _)| logs::table_of(below)).collect();
     found.retain(|(below, _)| glob.takes(below));
-    if found.iter().any(|(below, _)| logged.iter().any(|table| below.starts_with(table))) {
-        return exec_err!(
-            "{} is a Delta, Hudi or Iceberg table, whose folder also holds rows that were deleted; \
-             export it to plain Parquet, or name its current files",
-            place.name
-        );
+    if let Some((_, kind)) =
+        logged.iter().find(|(table, _)| found.iter().any(|(below, _)| below.starts_with(table)))
+    {
+        return Err(logs::refusal(&place.name, kind));
     }
     found.sort_by(|a, b| a.0.cmp(&b.0));
     let object = |(below, listed): (String, Option<ObjectMeta>)| {
         let (root, name) = (&root, name(&below));
         async move {
             let path = Path::parse(format!("{}/{below}", root.address.path));
-            let head = async move { root.store.head(&path?).await };
+            let head = async move { root.timed(root.store.head(&path?)).await };
+            // A listing shows the marker of the folder `a.parquet/` as an empty file, which is then not found.
+            let (is_listed, listed) = (listed.is_some(), listed.filter(|meta| meta.size > 0));
             let meta = match if let Some(meta) = listed { Ok(meta) } else { head.await } {
                 Ok(meta) => meta,
                 Err(_) if !is_named_as_part(&below) => return Ok(None),
+                Err(object_store::Error::NotFound { .. }) if is_listed => return Ok(None),
                 Err(object_store::Error::NotFound { .. }) => {
                     return exec_err!("{name}: it is a link to nothing; fetch the file, or leave it out");
                 }
@@ -133,7 +130,7 @@ pub(super) async fn matching(place: &Location, runtime: &RuntimeEnv) -> Result<V
             Ok(Some((Object { place: Location { name, ..place.clone() }, meta }, below)))
         }
     };
-    let objects = stream::iter(found.into_iter().map(object).collect_vec()).buffered(32);
+    let objects = stream::iter(found.into_iter().map(object).collect_vec()).buffered(AT_ONCE);
     Ok(objects.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
 }
 
@@ -147,10 +144,7 @@ fn walk(root: PathBuf, glob: &Glob) -> walkdir::Result<Vec<String>> {
     while let Some(entry) = entries.next() {
         match entry {
             Ok(entry) if entry.file_type().is_dir() && glob.may_lead_on(&below(entry.path())) => {}
-            Ok(entry) if entry.file_type().is_dir() => {
-                entries.skip_current_dir();
-                paths.extend(Some(below(entry.path())).filter(|below| is_marker(below)));
-            }
+            Ok(entry) if entry.file_type().is_dir() => entries.skip_current_dir(),
             Ok(entry) => paths.extend(entry.file_type().is_file().then(|| below(entry.path()))),
             Err(error) => match error.path().map(|path| (below(path), path.exists())) {
                 Some((below, false)) => paths.extend(Some(below).filter(|below| !below.is_empty())),
@@ -162,24 +156,67 @@ fn walk(root: PathBuf, glob: &Glob) -> walkdir::Result<Vec<String>> {
     Ok(paths)
 }
 
-async fn list(root: &Location) -> object_store::Result<Vec<(String, Option<ObjectMeta>)>> {
-    retrying(|| async {
-        let (mut pages, mut found) = (root.store.list(Some(&root.address.path)), Vec::new());
-        while let Some(meta) = root.timed(pages.try_next()).await? {
-            // Consoles, Hadoop and hierarchical stores have an empty object for each folder.
-            let folder = meta.size == 0 && meta.location.extension().is_none();
-            let below = meta
-                .location
-                .prefix_match(&root.address.path)
-                .map(|parts| parts.map(|part| part.as_ref().to_owned()).join("/"));
-            found.extend(below.filter(|below| !folder && !below.is_empty()).map(|below| (below, Some(meta))));
+/// The objects that the first level of a glob may lead to. `None` if the store can only list whole folders.
+#[cfg(feature = "clouds")]
+async fn under_first_level(root: &Location, glob: &Glob) -> object_store::Result<Option<Vec<ObjectMeta>>> {
+    use object_store::list::PaginatedListOptions;
+
+    let Some((bucket, level)) = super::clouds::as_bucket(&root.store).zip(glob.levels.first()) else {
+        return Ok(None);
+    };
+    let letters = level.as_str().split(['*', '?', '[']).next().unwrap_or_default();
+    let prefix = format!("{}/{letters}", root.address.path);
+    let prefix = Some(prefix.trim_start_matches('/')).filter(|prefix| !prefix.is_empty());
+    let (mut objects, mut folders, mut page_token) = (Vec::new(), Vec::new(), None);
+    loop {
+        let options = PaginatedListOptions { delimiter: Some("/".into()), page_token, ..Default::default() };
+        let page = root.timed(bucket.list_paginated(prefix, options)).await?;
+        objects.extend(page.result.objects);
+        folders.extend(page.result.common_prefixes);
+        page_token = page.page_token;
+        if page_token.is_none() {
+            break;
         }
-        let parents: HashSet<_> =
-            found.iter().filter_map(|(below, _)| Some(below.rsplit_once('/')?.0.to_owned())).collect();
-        found.retain(|(below, meta)| {
-            !parents.contains(below) || meta.as_ref().is_some_and(|meta| meta.size > 0)
-        });
-        Ok(found)
-    })
-    .await
+    }
+    folders.retain(|folder| {
+        *folder != root.address.path && folder.filename().is_some_and(|name| level.matches(name))
+    });
+    let listings = stream::iter(folders.iter().map(|folder| under(root, folder)).collect_vec());
+    objects.extend(listings.buffered(AT_ONCE).try_concat().await?);
+    Ok(Some(objects))
+}
+
+#[cfg(not(feature = "clouds"))]
+async fn under_first_level(_: &Location, _: &Glob) -> object_store::Result<Option<Vec<ObjectMeta>>> {
+    Ok(None)
+}
+
+async fn under(root: &Location, folder: &Path) -> object_store::Result<Vec<ObjectMeta>> {
+    let (mut pages, mut objects) = (root.store.list(Some(folder)), Vec::new());
+    while let Some(meta) = root.timed(pages.try_next()).await? {
+        objects.push(meta);
+    }
+    Ok(objects)
+}
+
+async fn list(root: &Location, glob: &Glob) -> object_store::Result<Vec<(String, Option<ObjectMeta>)>> {
+    let objects = retrying(|| async {
+        match under_first_level(root, glob).await? {
+            Some(objects) => Ok(objects),
+            None => under(root, &root.address.path).await,
+        }
+    });
+    let below = |meta: ObjectMeta| {
+        let below =
+            meta.location.prefix_match(&root.address.path)?.map(|part| part.as_ref().to_owned()).join("/");
+        (!below.is_empty()).then_some((below, meta))
+    };
+    let found = objects.await?.into_iter().filter_map(below).collect_vec();
+    // Consoles, Hadoop and hierarchical stores have an empty object for each folder.
+    let parents: HashSet<_> =
+        found.iter().filter_map(|(below, _)| Some(below.rsplit_once('/')?.0.to_owned())).collect();
+    let is_folder = |(below, meta): &(String, ObjectMeta)| {
+        meta.size == 0 && (meta.location.extension().is_none() || parents.contains(below))
+    };
+    Ok(found.into_iter().filter(|found| !is_folder(found)).map(|(below, meta)| (below, Some(meta))).collect())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::common::{exec_err, plan_datafusion_err};
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnv;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use url::Url;
 
 use super::faults::{explain, in_time, retrying};
@@ -32,16 +32,34 @@ impl Location {
 
     /// The object at exactly this place, if there is one.
     pub async fn head(&self) -> Result<Option<ObjectMeta>> {
+        self.find().await.map_err(|error| explain(&self.name, &error))
+    }
+
+    pub(super) async fn find(&self) -> object_store::Result<Option<ObjectMeta>> {
         if self.address.path.is_root()
             || self.name.ends_with('/')
             || self.address.local.as_ref().is_some_and(|local| local.is_dir())
         {
             return Ok(None);
         }
-        match retrying(|| self.timed(self.store.head(&self.address.path))).await {
+        match retrying(|| self.timed(self.describe())).await {
             Ok(meta) => Ok(Some(meta)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(error) => Err(explain(&self.name, &error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn describe(&self) -> object_store::Result<ObjectMeta> {
+        let path = &self.address.path;
+        if !self.address.is_web() {
+            return self.store.head(path).await;
+        }
+        // Some web servers refuse HEAD. The reply to a request for one byte tells as much, unless there is none.
+        match self.store.get_opts(path, GetOptions::new().with_range(Some(0..1))).await {
+            Err(error) if error.to_string().contains("416 Range Not Satisfiable") => {
+                self.store.head(path).await
+            }
+            reply => reply.map(|reply| reply.meta),
         }
     }
 
@@ -62,7 +80,7 @@ impl Location {
             let meta = self.head().await?.filter(|meta| meta.size > 0 || self.address.local.is_some());
             Ok(Vec::from_iter(meta.map(|meta| (object(self.name.clone(), meta), String::new()))))
         };
-        let web = self.name.starts_with("http://") || self.name.starts_with("https://");
+        let web = self.address.is_web();
         // A name without an extension is mostly a folder, and some servers fail when asked about one.
         let file_first = web || self.address.local.is_some() || self.address.path.extension().is_some();
         let found = if file_first { file().await? } else { Vec::new() };

@@ -52,7 +52,8 @@ impl Object {
             root: self.place.address.root.clone(),
             path: self.meta.location.to_string(),
             size: self.meta.size,
-            e_tag: self.meta.e_tag.clone(),
+            // The tag of a local file holds its inode, which another mount numbers differently.
+            e_tag: self.meta.e_tag.clone().filter(|_| !self.is_local()),
             modified: self.meta.last_modified.into(),
         }
     }
@@ -67,6 +68,10 @@ impl Object {
 
     pub fn name(&self) -> &str {
         &self.place.name
+    }
+
+    pub fn address(&self) -> Address {
+        Address::new(self.place.address.root.clone(), self.meta.location.clone())
     }
 
     pub fn size(&self) -> u64 {
@@ -86,8 +91,12 @@ impl Object {
         let changed = match tag(&reply.meta).zip(tag(&self.meta)) {
             Some((now, before)) => now != before,
             None => {
-                self.meta.e_tag.is_none()
-                    && reply.meta.last_modified.timestamp() != self.meta.last_modified.timestamp()
+                // Some mounts, and all HTTP headers, keep only whole seconds.
+                let (now, before) = (reply.meta.last_modified, self.meta.last_modified);
+                let exact = now.timestamp_subsec_nanos() != 0 && before.timestamp_subsec_nanos() != 0;
+                let differ = now.timestamp() != before.timestamp()
+                    || exact && (now - before).num_microseconds() != Some(0);
+                self.meta.e_tag.is_none() && differ
             }
         };
         if changed || reply.meta.size != self.meta.size {

@@ -1,25 +1,29 @@
 //! Reading one row group into batches of the table's schema.
 
+use parking_lot::Mutex;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use datafusion::arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt64Array,
 };
-use datafusion::arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
+use datafusion::arrow::compute::{CastOptions, filter_record_batch};
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::nested_struct::cast_column;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{ScalarValue, exec_datafusion_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_expr::PhysicalExpr;
 use itertools::Itertools;
+use kronfusion_arrow::Conversion;
 use kronfusion_arrow::pages::{RowGroupReader, Selection};
-use kronfusion_udfs::execution::sample_error;
+use kronfusion_udfs::Failure;
+use kronfusion_udfs::execution::{OrFail, to_datafusion};
 use tokio::sync::OnceCell;
 
 use super::part::{Part, Partitions};
-use super::remote::{Remote, Source};
+use super::remote::{Pages, Remote};
 use crate::store::Object;
 
 /// What a scan does with each batch.
@@ -40,6 +44,8 @@ pub struct Reading {
 pub(super) enum Origin {
     /// This one of the columns that are read from it.
     Stored(usize),
+    /// The same, with its cells in another order than the table's.
+    Converted(usize, Box<Conversion>),
     /// A hive partition, or NULL.
     Constant(ScalarValue),
 }
@@ -61,7 +67,10 @@ impl Reading {
             .collect_vec();
         let origin = |field: &datafusion::arrow::datatypes::FieldRef| {
             if let Some(at) = names.get(field.name()).and_then(|column| stored.binary_search(column).ok()) {
-                return Ok(Origin::Stored(at));
+                let conversion =
+                    Conversion::new(part.metadata.schema().field(stored[at]), field).in_column(field)?;
+                return Ok(conversion
+                    .map_or(Origin::Stored(at), |conversion| Origin::Converted(at, conversion.into())));
             }
             let value = part
                 .partitions
@@ -126,8 +135,8 @@ impl Place {
     }
 
     /// The error of a malformed sample, with this place before its message.
-    pub fn blame(&self, message: &str) -> DataFusionError {
-        exec_datafusion_err!("{self}, {message}")
+    pub fn blame(&self, cause: &kronfusion_core::Error) -> DataFusionError {
+        to_datafusion(cause.clone().map(|message| message.after(format!("{self}, "))))
     }
 }
 
@@ -148,7 +157,7 @@ impl fmt::Display for Place {
 pub(super) struct Cursor {
     work: Arc<Work>,
     pub remote: Option<Arc<Remote>>,
-    reader: OnceCell<Mutex<RowGroupReader<Source>>>,
+    reader: OnceCell<Mutex<RowGroupReader<Pages>>>,
     /// The batches that no partition has claimed.
     unclaimed: AtomicUsize,
 }
@@ -183,8 +192,8 @@ impl Cursor {
     pub async fn read(self: &Arc<Self>, reading: &Reading) -> Result<Option<(RecordBatch, Place)>> {
         let open = || async {
             let source = match &self.remote {
-                Some(remote) => Source::Remote(Arc::clone(remote)),
-                None => Source::Local(Arc::new(
+                Some(remote) => Pages::Remote(Arc::clone(remote)),
+                None => Pages::Local(Arc::new(
                     self.work
                         .object
                         .open()
@@ -220,22 +229,18 @@ impl Cursor {
     }
 
     fn decode(&self) -> Result<Option<(std::ops::Range<usize>, Vec<ArrayRef>)>> {
-        let Some(mut reader) =
-            self.reader.get().map(|reader| reader.lock().unwrap_or_else(PoisonError::into_inner))
-        else {
+        let Some(mut reader) = self.reader.get().map(|reader| reader.lock()) else {
             return Ok(None);
         };
         let first = reader.rows_read();
         let explain = |error: kronfusion_arrow::Error| {
-            let (text, name) = (error.to_string(), self.work.object.name());
-            // A fault of the store has been through the parquet crate as text, and names the file already.
-            match text.find(name) {
-                Some(at) => exec_datafusion_err!("{}", &text[at..]),
-                None => self.damaged(format!(
-                    "row group {} is damaged ({text}); restore the file, or leave it out",
-                    self.work.selection.row_group + 1
-                )),
-            }
+            // The parquet crate passes a fault of the store on as text, so the store keeps the fault itself.
+            self.remote.as_ref().and_then(|remote| remote.fault()).unwrap_or_else(|| {
+                let row_group = self.work.selection.row_group + 1;
+                self.damaged(format!(
+                    "row group {row_group} is damaged ({error}); restore the file, or leave it out"
+                ))
+            })
         };
         Ok(reader.next().transpose().map_err(explain)?.map(|(rows, arrays)| (first..first + rows, arrays)))
     }
@@ -247,17 +252,25 @@ impl Cursor {
         stored: &[ArrayRef],
     ) -> Result<(RecordBatch, Place)> {
         let (rows, exact) = (place.rows.len(), CastOptions { safe: false, ..CastOptions::default() });
-        let columns =
-            self.work.origins.iter().zip(reading.schema.fields()).enumerate().map(|(at, (origin, field))| {
-                match origin {
-                    _ if reading.row_numbers == Some(at) => Ok(Arc::new(UInt64Array::from_iter_values(
-                        place.rows.clone().map(|row| (self.work.rows_before.1 + row) as u64),
-                    )) as _),
-                    Origin::Stored(at) => cast_with_options(&stored[*at], field.data_type(), &exact)
-                        .map_err(|error| self.damaged(error)),
-                    Origin::Constant(value) => value.to_array_of_size(rows),
+        let column = |(at, field): (usize, &datafusion::arrow::datatypes::FieldRef)| {
+            let values = match self.work.origins.get(at).filter(|_| reading.row_numbers != Some(at)) {
+                Some(Origin::Stored(at)) => Arc::clone(&stored[*at]),
+                Some(Origin::Converted(at, conversion)) => {
+                    let converted = conversion.apply(&stored[*at]);
+                    converted.map_err(|error| place.blame(&error.in_column(field.name()).into_cause()))?
                 }
-            });
+                Some(Origin::Constant(value)) => value.to_array_of_size(rows)?,
+                None => Arc::new(UInt64Array::from_iter_values(
+                    place.rows.clone().map(|row| (self.work.rows_before.1 + row) as u64),
+                )),
+            };
+            if values.data_type() == field.data_type() {
+                return Ok(values);
+            }
+            // Members of structs go by name, and those that a part lacks are null.
+            cast_column(&values, field.data_type(), &exact).map_err(|error| self.damaged(error))
+        };
+        let columns = reading.schema.fields().iter().enumerate().map(column);
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         let batch = RecordBatch::try_new_with_options(
             Arc::clone(&reading.schema),
@@ -267,8 +280,8 @@ impl Cursor {
         let Some(filter) = &reading.filter else { return Ok((batch.project(&reading.output)?, place)) };
         let kept =
             filter.evaluate(&batch).and_then(|kept| kept.into_array(rows)).map_err(
-                |error| match sample_error(&error) {
-                    Some((_, message)) => place.blame(message),
+                |error| match Failure::of(&error).filter(|failure| failure.row.is_some()) {
+                    Some(failure) => place.blame(&failure.error),
                     None => error,
                 },
             )?;

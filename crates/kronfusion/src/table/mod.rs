@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, plan_err};
@@ -25,21 +25,15 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::{DataFrame, SessionContext};
 use itertools::Itertools;
+use kronfusion_arrow::Tag;
+use kronfusion_udfs::execution::OrFail;
 use part::Part;
 pub use scan::{TensorScanExec, batch_rows};
+pub use schema::{ROW_NUMBER, numbered};
 pub use share::{OpenShare, Share};
 
 pub use self::cursor::Reading;
-use crate::store::Object;
-
-/// The name of a column that counts rows from 0, and is none of the user's.
-pub const ROW_NUMBER: &str = "kronfusion row";
-
-/// The columns of a table, and then [`ROW_NUMBER`].
-pub fn numbered(schema: &Schema) -> SchemaRef {
-    let numbers = Field::new(ROW_NUMBER, DataType::UInt64, false);
-    Arc::new(Schema::new(schema.fields().iter().cloned().chain([numbers.into()]).collect_vec()))
-}
+use crate::store::{Address, Object};
 
 /// Reads Parquet files, folders, globs or URLs with the fast scan, through the context's object stores.
 pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> Result<DataFrame> {
@@ -50,18 +44,30 @@ pub async fn read_parquet(ctx: &SessionContext, inputs: &[impl AsRef<str>]) -> R
 pub(crate) async fn stored_field(objects: Vec<Object>, column: &str) -> Result<Option<FieldRef>> {
     let parts =
         part::read_all(objects.into_iter().map(|object| (object, String::new())).collect(), false).await?;
-    Ok(schema::unite(&parts)?.fields().find(column).map(|(_, field)| Arc::clone(field)))
+    let (united, faults) = schema::unite(&parts);
+    // A stock scan gives the values as they are stored, so all parts must store them alike.
+    let fields = parts
+        .iter()
+        .filter(|part| part.rows() > 0)
+        .filter_map(|part| part.metadata.schema().fields().find(column));
+    let fields = fields.map(|(_, field)| field).collect_vec();
+    faults.check([column])?;
+    let tags: Vec<_> = fields.iter().map(|field| Tag::of(field)).try_collect().or_fail()?;
+    tags.iter().tuple_windows().try_for_each(|(a, b)| a.expect(b)).or_fail()?;
+    let as_stored = fields.first().copied().filter(|field| kronfusion_arrow::settled(field).is_some());
+    Ok(as_stored.or(united.fields().find(column).map(|(_, field)| field)).cloned())
 }
 
 /// Parquet files as they were when the table was opened.
 ///
-/// Tensor columns keep their tags, which must agree in all files. Hive partitions become columns. Batches are
+/// Tensor columns keep their tags, and parts whose labels are in other orders are aligned. Hive partitions become columns. Batches are
 /// capped in bytes, and row groups are streamed and shared among all partitions of a scan.
 #[derive(Clone)]
 pub struct ParquetTable {
     name: String,
     schema: SchemaRef,
     parts: Arc<[Part]>,
+    faults: Arc<schema::Faults>,
     /// The column that numbers the rows, if there is one.
     row_numbers: Option<usize>,
 }
@@ -76,13 +82,30 @@ impl ParquetTable {
             [first, others @ ..] => format!("{first} and {} more", others.len()),
         };
         let parts = part::discover(runtime, &inputs).await?;
-        Ok(Self { name, schema: Arc::new(schema::unite(&parts)?), parts: parts.into(), row_numbers: None })
+        let (schema, faults) = schema::unite(&parts);
+        Ok(Self {
+            name,
+            schema: schema.into(),
+            parts: parts.into(),
+            faults: faults.into(),
+            row_numbers: None,
+        })
     }
 
     /// Adds a column that counts the rows through all files, by which a result can be put in their order.
     #[doc(hidden)]
     pub fn with_row_numbers(self) -> Self {
         Self { row_numbers: Some(self.schema.fields().len()), schema: numbered(&self.schema), ..self }
+    }
+
+    /// Where its files are.
+    pub(crate) fn addresses(&self) -> Vec<Address> {
+        self.parts.iter().map(|part| part.object.address()).collect()
+    }
+
+    /// Each column on which its files disagree, with the error that reading it gives.
+    pub(crate) fn faults(&self) -> &[(String, kronfusion_core::Error)] {
+        &self.faults.0
     }
 
     /// The number of files.
@@ -156,6 +179,7 @@ impl TableProvider for ParquetTable {
             .chain(filtered)
             .process_results(|all| all.sorted().dedup().collect())?;
         let schema = Arc::new(self.schema.project(&columns)?);
+        self.faults.check(schema.fields().iter().map(|field| field.name().as_str()))?;
         let compile = |filter: Expr| -> Result<Arc<dyn PhysicalExpr>> {
             let filter = datafusion::logical_expr::expr_rewriter::unnormalize_col(filter);
             state.create_physical_expr(filter, &DFSchema::try_from(Arc::clone(&schema))?)

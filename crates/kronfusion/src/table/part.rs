@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::common::{exec_datafusion_err, exec_err};
+use datafusion::datasource::file_format::parquet::Int96Coercer;
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::{StreamExt, TryStreamExt, stream};
 use kronfusion_arrow::pages::arrow_metadata;
-use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+use parquet::arrow::ARROW_SCHEMA_META_KEY;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::file::metadata::{FooterTail, ParquetMetaDataReader};
 use percent_encoding::percent_decode_str;
 
-use crate::store::{Location, Object, is_named_as_part};
+use crate::store::{Location, Logs, Object, is_named_as_part};
 
 /// The largest footer that is read.
 const MOST_FOOTER_BYTES: u64 = 256 << 20;
@@ -42,10 +45,11 @@ impl Part {
 
 /// Lists the inputs once and reads every footer. Later scans see these versions of these files and no others.
 pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<Vec<Part>> {
-    let mut parts = Vec::new();
+    let (mut parts, mut logs) = (Vec::new(), Logs::default());
     for input in inputs {
         let location = Location::parse(runtime, input)?;
         let objects = location.objects(runtime).await?;
+        logs.refuse(&location, &objects).await?;
         let (exists, before) =
             (!objects.is_empty() || location.address.local.is_some_and(|local| local.exists()), parts.len());
         // The shell expands data/site=* to several inputs, whose own names then hold the partition.
@@ -113,7 +117,8 @@ pub(super) async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata
         tail = object.read(size - length as u64..size).await?;
     }
     let decode = || {
-        arrow_metadata(ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?)
+        let footer = ParquetMetaDataReader::decode_metadata(&tail[tail.len() - length..tail.len() - 8])?;
+        in_microseconds(arrow_metadata(footer)?)
     };
     let decoded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(decode));
     let metadata =
@@ -137,4 +142,20 @@ pub(super) async fn footer(object: &Object) -> Result<Result<ArrowReaderMetadata
         .iter()
         .all(|group| group.num_rows() >= 0 && group.columns().iter().all(inside));
     Ok(if sound { Ok(metadata) } else { Err("its footer points outside the file".into()) })
+}
+
+/// Reads the INT96 timestamps of Spark and Hive in microseconds. Nanoseconds would wrap around past the year 2262,
+/// and 9999-12-31 is a usual value. A stored Arrow schema knows their unit, and is left as it is.
+fn in_microseconds(metadata: ArrowReaderMetadata) -> parquet::errors::Result<ArrowReaderMetadata> {
+    let pairs = metadata.metadata().file_metadata().key_value_metadata();
+    let typed = pairs.into_iter().flatten().any(|pair| pair.key == ARROW_SCHEMA_META_KEY);
+    let coerced =
+        Int96Coercer::new(metadata.parquet_schema(), metadata.schema(), &TimeUnit::Microsecond).coerce();
+    match coerced.filter(|_| !typed) {
+        Some(schema) => ArrowReaderMetadata::try_new(
+            Arc::clone(metadata.metadata()),
+            ArrowReaderOptions::new().with_schema(schema.into()),
+        ),
+        None => Ok(metadata),
+    }
 }

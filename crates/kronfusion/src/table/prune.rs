@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::datasource::physical_plan::parquet::{
     ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter,
 };
 use datafusion::error::Result;
-use datafusion::physical_expr::expressions::{Column, Literal, lit};
+use datafusion::physical_expr::expressions::{CastExpr, Column, Literal, TryCastExpr, lit};
 use datafusion::physical_expr::simplifier::PhysicalExprSimplifier;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExpr, conjunction_opt, split_conjunction};
@@ -53,7 +54,9 @@ pub(super) fn prune(part: &Part, reading: &Reading) -> Result<Vec<usize>> {
         if constant.is_some_and(|constant| *constant.value() != ScalarValue::Boolean(Some(true))) {
             return Ok(Vec::new());
         }
-        conditions.push(condition);
+        if !condition.exists(|expr| is_disordering_cast(expr, schema))? {
+            conditions.push(condition);
+        }
     }
     let mut kept = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(groups.len()));
     if let Some(predicate) = conjunction_opt(conditions)
@@ -63,6 +66,20 @@ pub(super) fn prune(part: &Part, reading: &Reading) -> Result<Vec<usize>> {
         kept.prune_by_statistics(schema, part.metadata.parquet_schema(), groups, &predicate, &metrics);
     }
     Ok(kept.row_group_indexes().collect())
+}
+
+/// DataFusion casts the bounds of a row group as it does its values, which holds only if the cast keeps order.
+fn is_disordering_cast(expr: &Arc<dyn PhysicalExpr>, schema: &Schema) -> Result<bool> {
+    use DataType::{Date32, Date64, Timestamp};
+    if !expr.is::<CastExpr>() && !expr.is::<TryCastExpr>() {
+        return Ok(false);
+    }
+    Ok(!match (expr.children()[0].data_type(schema)?, expr.data_type(schema)?) {
+        // Clocks go back once a year, so only the same zone on both sides keeps order.
+        (Timestamp(_, from), Timestamp(_, to)) => from == to,
+        (Date32 | Date64 | Timestamp(_, None), Date32 | Date64 | Timestamp(_, None)) => true,
+        (from, to) => from.is_numeric() && to.is_numeric() || from.is_string() && to.is_string(),
+    })
 }
 
 /// DataFusion takes an absent count of nulls for zero, and trusts old bounds, which are in the order of signed bytes.

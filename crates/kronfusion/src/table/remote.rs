@@ -3,15 +3,16 @@
 //! A local file is read where the page is wanted. An object is fetched in windows, ahead of the reader for as
 //! long as a shared budget lasts, so that requests overlap with computing and a huge row group is never whole.
 
+use parking_lot::{Mutex, MutexGuard};
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes};
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
 use itertools::Itertools;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
@@ -39,7 +40,7 @@ struct Window {
 
 impl Window {
     fn content(&self) -> MutexGuard<'_, Content> {
-        self.content.lock().unwrap_or_else(PoisonError::into_inner)
+        self.content.lock()
     }
 
     fn bytes(&self) -> u64 {
@@ -56,6 +57,8 @@ pub(super) struct Remote {
     /// The bytes that all row groups of a scan have asked for and not let go.
     held: Arc<AtomicU64>,
     runtime: Handle,
+    /// Why a request failed.
+    fault: OnceLock<Arc<DataFusionError>>,
 }
 
 impl Remote {
@@ -78,12 +81,24 @@ impl Remote {
         // All columns are read in step, so a window is needed when its share of its chunk has been read.
         let unrequested =
             (0..windows.len()).sorted_by(|&a, &b| shares[a].total_cmp(&shares[b])).rev().collect();
-        Self { object, windows, unrequested: Mutex::new(unrequested), held, runtime: Handle::current() }
+        Self {
+            object,
+            windows,
+            unrequested: Mutex::new(unrequested),
+            held,
+            runtime: Handle::current(),
+            fault: OnceLock::new(),
+        }
+    }
+
+    /// The fault of the store that a reader has met, if any.
+    pub fn fault(&self) -> Option<DataFusionError> {
+        self.fault.get().cloned().map(DataFusionError::Shared)
     }
 
     /// Asks for the next window. Returns whether there was one.
     pub fn read_ahead(&self) -> bool {
-        let next = self.unrequested.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let next = self.unrequested.lock().pop();
         // A window that is locked is being waited for, and so was asked for.
         next.inspect(|&at| {
             self.windows[at].content.try_lock().iter_mut().for_each(|content| self.request(at, content))
@@ -121,13 +136,15 @@ impl Remote {
             .for_each(|window| self.release(window));
         let mut content = window.content();
         if matches!(*content, Content::Absent) {
-            self.unrequested.lock().unwrap_or_else(PoisonError::into_inner).retain(|&other| other != at);
+            self.unrequested.lock().retain(|&other| other != at);
         }
         self.request(at, &mut content);
         if let Content::Coming(task) = &mut *content {
             let fetched = self.runtime.block_on(task).map_err(|error| ParquetError::External(error.into()));
             *content = Content::Here(Bytes::new());
-            *content = Content::Here(fetched?.map_err(|error| ParquetError::External(error.into()))?);
+            *content = Content::Here(fetched?.map_err(|error| {
+                ParquetError::General(self.fault.get_or_init(|| error.into()).to_string())
+            })?);
         }
         match &*content {
             Content::Here(bytes) if !bytes.is_empty() => {
@@ -146,12 +163,12 @@ impl Drop for Remote {
 
 /// Where the pages of a row group come from.
 #[derive(Clone)]
-pub(super) enum Source {
+pub(super) enum Pages {
     Local(Arc<File>),
     Remote(Arc<Remote>),
 }
 
-impl Length for Source {
+impl Length for Pages {
     fn len(&self) -> u64 {
         match self {
             Self::Local(file) => file.len(),
@@ -160,7 +177,7 @@ impl Length for Source {
     }
 }
 
-impl ChunkReader for Source {
+impl ChunkReader for Pages {
     type T = Box<dyn Read>;
 
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {

@@ -1,8 +1,10 @@
 //! The plan node that reads a [`ParquetTable`](super::ParquetTable).
 
+use parking_lot::Mutex;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -22,14 +24,12 @@ use datafusion::prelude::SessionConfig;
 use futures::stream;
 use itertools::Itertools;
 use kronfusion_arrow::pages::Selection;
-use kronfusion_arrow::stored::Stored;
-use kronfusion_core::Fit;
 
 use super::cursor::{Cursor, Place, Reading, Work};
 use super::part::Part;
 use super::prune::prune;
 use super::queue::Queue;
-use crate::plan::Placement;
+use super::schema::numbered;
 
 /// The bytes of a batch, unless one row is larger. It should still be in cache when it is accumulated.
 const BATCH_BYTES: usize = 1 << 20;
@@ -46,7 +46,7 @@ pub fn batch_rows(columns: usize, row_bytes: usize) -> usize {
 
 /// Some row groups of a file, ascending.
 #[derive(Debug)]
-pub(super) struct Piece {
+pub(super) struct FileScan {
     pub part: Part,
     pub row_groups: Vec<usize>,
     /// The rows of the table before the file.
@@ -59,7 +59,7 @@ pub struct TensorScanExec {
     name: String,
     pub(super) works: Arc<[Arc<Work>]>,
     pruned: usize,
-    for_workers: bool,
+    in_order: bool,
     reading: Arc<Reading>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -69,23 +69,23 @@ pub struct TensorScanExec {
 impl TensorScanExec {
     /// A scan of the row groups that the filter does not rule out.
     pub(super) fn new(name: &str, parts: &[Part], reading: Reading, config: &SessionConfig) -> Result<Self> {
-        let (mut pieces, mut rows_before) = (Vec::new(), 0);
+        let (mut files, mut rows_before) = (Vec::new(), 0);
         for part in parts {
             let row_groups = prune(part, &reading)?;
-            pieces.push(Piece { part: part.clone(), row_groups, rows_before });
+            files.push(FileScan { part: part.clone(), row_groups, rows_before });
             rows_before += part.rows();
         }
-        Self::of_pieces(name, &pieces, reading, config)
+        Self::of_files(name, &files, reading, config)
     }
 
-    pub(super) fn of_pieces(
+    pub(super) fn of_files(
         name: &str,
-        pieces: &[Piece],
+        files: &[FileScan],
         reading: Reading,
         config: &SessionConfig,
     ) -> Result<Self> {
         let (mut works, mut pruned) = (Vec::new(), 0);
-        for Piece { part, row_groups: kept, rows_before } in pieces {
+        for FileScan { part, row_groups: kept, rows_before } in files {
             let (columns, origins) = reading.origins(part)?;
             let (mut file_rows, mut table_rows) = (0, *rows_before);
             for row_group in 0..part.metadata.metadata().num_row_groups() {
@@ -109,45 +109,45 @@ impl TensorScanExec {
                 }));
             }
         }
-        // Models are read where the query is, as their file is mostly there and every worker needs all of them.
-        let of_models = |piece: &Piece| {
-            piece.part.metadata.schema().fields().iter().any(|field| Fit::is(field.data_type()))
-        };
-        let for_workers = config.get_extension::<Placement>().is_some() && !pieces.iter().any(of_models);
-        // A small table keeps the order of its rows. With one partition, an aggregate would not have two stages.
+        // A small table is one partition, unless the session asks for every file to be split.
         let rows: usize = works.iter().map(|work| work.selection.rows()).sum();
-        let partitions = match works.iter().all(|work| rows <= work.batch_rows) {
-            _ if for_workers => config.target_partitions().max(2),
-            true => 1,
-            false => config.target_partitions(),
-        };
-        let (schema, partitions) = (
-            Arc::new(reading.schema.project(&reading.output)?),
-            Partitioning::UnknownPartitioning(partitions),
-        );
-        let properties = PlanProperties::new(
-            EquivalenceProperties::new(schema),
-            partitions,
-            EmissionType::Incremental,
-            Boundedness::Bounded,
-        );
-        let properties = Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative));
-        let (metrics, queue) = Default::default();
-        Ok(Self {
-            name: name.into(),
-            works: works.into(),
-            pruned,
-            for_workers,
-            reading: Arc::new(reading),
-            properties,
-            metrics,
-            queue,
-        })
+        let small = works.iter().all(|work| rows <= work.batch_rows);
+        let whole = small && config.options().optimizer.repartition_file_min_size > 0;
+        let properties = properties(&reading, if whole { 1 } else { config.target_partitions() })?;
+        let (name, works, reading, (metrics, queue)) =
+            (name.into(), works.into(), Arc::new(reading), Default::default());
+        Ok(Self { name, works, pruned, in_order: false, reading, properties, metrics, queue })
     }
 
-    /// Whether it was planned to run on workers.
-    pub fn is_for_workers(&self) -> bool {
-        self.for_workers
+    /// The same scan as one partition, in the order of the files.
+    pub fn in_order(&self) -> Self {
+        let properties =
+            self.properties.as_ref().clone().with_partitioning(Partitioning::UnknownPartitioning(1));
+        Self { in_order: true, properties: Arc::new(properties), queue: Arc::default(), ..self.clone() }
+    }
+
+    /// Whether it is such a scan.
+    pub fn is_in_order(&self) -> bool {
+        self.in_order
+    }
+
+    /// The same scan with the number of each row as one more column, unless it reads that already.
+    pub(crate) fn with_row_numbers(&self) -> Result<Option<Self>> {
+        let Reading { schema, filter, output, row_numbers: None } = &*self.reading else { return Ok(None) };
+        let (last, filter) = (schema.fields().len(), filter.clone());
+        let reading = Reading {
+            schema: numbered(schema),
+            filter,
+            output: [output, &[last][..]].concat(),
+            row_numbers: Some(last),
+        };
+        let properties = properties(&reading, self.properties.partitioning.partition_count())?;
+        Ok(Some(Self { reading: Arc::new(reading), properties, queue: Arc::default(), ..self.clone() }))
+    }
+
+    /// The columns of its files, whether or not it reads them.
+    pub fn stored_schemas(&self) -> impl Iterator<Item = &SchemaRef> {
+        self.works.iter().map(|work| work.selection.metadata.schema()).dedup_by(|a, b| Arc::ptr_eq(a, b))
     }
 
     /// What it does with each batch.
@@ -161,7 +161,7 @@ impl TensorScanExec {
     }
 
     fn queue(&self) -> Option<Arc<Queue>> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.queue.lock().clone()
     }
 
     /// Where the last batch of a partition came from.
@@ -176,7 +176,7 @@ impl TensorScanExec {
 
     /// The queue of this execution. A partition that is executed again begins the next.
     fn join(&self, partition: usize, context: &TaskContext) -> Arc<Queue> {
-        let mut current = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.queue.lock();
         let queue = current.take().filter(|queue| queue.join(partition)).unwrap_or_else(|| {
             // A batch, and of each column a stored and a decoded page and a dictionary.
             let pages = |work: &Work| {
@@ -202,6 +202,14 @@ impl TensorScanExec {
         });
         Arc::clone(current.insert(queue))
     }
+}
+
+fn properties(reading: &Reading, partitions: usize) -> Result<Arc<PlanProperties>> {
+    let columns = EquivalenceProperties::new(Arc::new(reading.schema.project(&reading.output)?));
+    let partitions = Partitioning::UnknownPartitioning(partitions);
+    let properties =
+        PlanProperties::new(columns, partitions, EmissionType::Incremental, Boundedness::Bounded);
+    Ok(Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)))
 }
 
 impl fmt::Debug for TensorScanExec {

@@ -3,19 +3,46 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use datafusion::common::{exec_datafusion_err, exec_err};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::error::Result;
 use datafusion::logical_expr::type_coercion::binary::type_union_resolution;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Tag, tensor};
-use kronfusion_core::Grams;
+use kronfusion_core::{Error, Grams};
+use kronfusion_udfs::execution::to_datafusion;
 
 use super::part::Part;
 
+/// The name of a column that counts rows from 0, and is none of the user's.
+pub const ROW_NUMBER: &str = "kronfusion row";
+
+/// The columns of a table, and then [`ROW_NUMBER`].
+pub fn numbered(schema: &Schema) -> SchemaRef {
+    let numbers = Field::new(ROW_NUMBER, DataType::UInt64, false);
+    Arc::new(Schema::new(schema.fields().iter().cloned().chain([numbers.into()]).collect_vec()))
+}
+
+/// The columns on which the parts disagree. Only a job that reads one of them fails.
+#[derive(Debug, Default)]
+pub(super) struct Faults(pub Vec<(String, Error)>);
+
+impl Faults {
+    fn add(&mut self, column: &str, fault: String) {
+        if self.0.iter().all(|(known, _)| known != column) {
+            self.0.push((column.into(), Error::Input(fault.into())));
+        }
+    }
+
+    pub fn check<'a>(&self, columns: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        let fault = columns.into_iter().find_map(|column| self.0.iter().find(|(known, _)| known == column));
+        fault.map_or(Ok(()), |(_, error)| Err(to_datafusion(error.clone())))
+    }
+}
+
 /// The columns of all parts by name, and then the hive partitions that are not also columns.
-pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
+pub(super) fn unite(parts: &[Part]) -> (Schema, Faults) {
+    let mut faults = Faults::default();
     // An empty part may have been written before its types were known.
     let mut filled = parts.iter().filter(|part| part.rows() > 0).collect_vec();
     if filled.is_empty() {
@@ -29,12 +56,14 @@ pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
                 fields.push((plain(field), part, 1));
                 continue;
             };
-            if std::ptr::eq(*first, *part) {
-                return exec_err!("{}: it has two columns named \"{}\"", part.object.name(), field.name());
-            }
             let (name, a, b) = (field.name(), first.object.name(), part.object.name());
-            *known = unite_fields(known, &plain(field))
-                .map_err(|fault| exec_datafusion_err!("column \"{name}\" of {a} and of {b}: {fault}"))?;
+            match unite_fields(known, &plain(field)) {
+                _ if std::ptr::eq(*first, *part) => {
+                    faults.add(name, format!("{b}: it has two columns named \"{name}\""))
+                }
+                Ok(united) => *known = united,
+                Err(fault) => faults.add(name, format!("column \"{name}\" of {a} and of {b}: {fault}")),
+            }
             *count += 1;
         }
     }
@@ -47,8 +76,11 @@ pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
             filled.iter().find(|part| part.metadata.schema().column_with_name(field.name()).is_none())
         {
             let (name, has, lacks) = (field.name(), first.object.name(), part.object.name());
-            return exec_err!(
-                "{lacks} has no column \"{name}\", which {has} has; leave out the files of other tables"
+            faults.add(
+                name,
+                format!(
+                    "{lacks} has no column \"{name}\", which {has} has; leave out the files of other tables"
+                ),
             );
         }
     }
@@ -59,14 +91,23 @@ pub(super) fn unite(parts: &[Part]) -> Result<Schema> {
         .unique()
         .filter(|key| !places.contains_key(key.as_str()));
     let keys = keys.map(|key| Field::new(key, partition_type(parts, key), true)).collect_vec();
-    Ok(Schema::new(fields.into_iter().map(|(field, ..)| field).chain(keys).collect_vec()))
+    (Schema::new(fields.into_iter().map(|(field, ..)| field).chain(keys).collect_vec()), faults)
 }
 
-/// Nullable, and without a dictionary or a view of lists.
+/// Nullable, with its cells in plain order, and without a dictionary or a view of lists.
 fn plain(field: &Field) -> Field {
+    if let Some(settled) = kronfusion_arrow::settled(field) {
+        return settled;
+    }
+    nullable(field)
+}
+
+fn nullable(field: &Field) -> Field {
     let data_type = match field.data_type() {
         DataType::Dictionary(_, values) => (**values).clone(),
-        DataType::ListView(item) | DataType::LargeListView(item) => DataType::LargeList(plain(item).into()),
+        DataType::ListView(item) | DataType::LargeListView(item) => {
+            DataType::LargeList(nullable(item).into())
+        }
         other => other.clone(),
     };
     field.clone().with_nullable(true).with_data_type(data_type)
@@ -79,7 +120,7 @@ fn unite_fields(a: &Field, b: &Field) -> Result<Field, String> {
     if a.data_type().is_null() {
         return Ok(b.clone());
     }
-    Tag::of(a).and_then(|tag| tag.expect(&Tag::of(b)?)).map_err(|error| error.to_string())?;
+    Tag::of(a).and_then(|tag| tag.needs_reordering(&Tag::of(b)?)).map_err(|error| error.to_string())?;
     let rounding = |field: &Field| Layout::new(field, Hints::default()).ok()?.rounding();
     let mut united = a.clone().with_data_type(unite_types(a.data_type(), b.data_type())?);
     // Labels that only a later part has would otherwise never be compared with those of the next.
@@ -102,10 +143,20 @@ fn unite_types(a: &DataType, b: &DataType) -> Result<DataType, String> {
         (List(a) | LargeList(a) | FixedSizeList(a, _), List(b) | LargeList(b) | FixedSizeList(b, _)) => {
             LargeList(item(a, b)?)
         }
-        (Struct(ours), Struct(theirs))
-            if ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.name() == b.name()) =>
-        {
-            Struct(ours.iter().zip(theirs).map(|(a, b)| unite_fields(&plain(a), &plain(b))).try_collect()?)
+        (Struct(ours), Struct(theirs)) if ours.iter().any(|member| theirs.find(member.name()).is_some()) => {
+            let member = |own: &FieldRef| match theirs.find(own.name()).zip(ours.find(own.name())) {
+                Some(((_, b), (_, a))) => {
+                    // Only whole columns are reordered.
+                    Tag::of(a).and_then(|tag| tag.expect(&Tag::of(b)?)).map_err(|error| error.to_string())?;
+                    unite_fields(&nullable(a), &nullable(b))
+                }
+                // Null in place of a member with samples would skip a whole part without a word.
+                None if Tag::of(own).is_ok_and(|tag| tag.shape().is_some()) => {
+                    Err(format!("only one has the member {}", own.name()))
+                }
+                None => Ok(nullable(own)),
+            };
+            Struct(ours.iter().chain(theirs).unique_by(|member| member.name()).map(member).try_collect()?)
         }
         (Float16, Float32) | (Float32, Float16) => Float32,
         // SQL would take the narrow float or the decimal, which rounds the other's values.

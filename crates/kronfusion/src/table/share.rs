@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cursor::{Reading, Work};
 use super::part::{self, Part};
-use super::scan::{Piece, TensorScanExec};
+use super::scan::{FileScan, TensorScanExec};
 use crate::store::{Admit, Object, Pinned};
 
 /// Some row groups of some files. Its size does not grow with the rows of a file.
@@ -63,7 +63,7 @@ impl Share {
                 let stored = metadata.metadata().num_row_groups();
                 let row_groups = row_groups.into_iter().flatten().take(stored).collect();
                 let part = Part { object, metadata, partitions: partitions.into() };
-                Ok::<_, DataFusionError>(Piece { part, row_groups, rows_before })
+                Ok::<_, DataFusionError>(FileScan { part, row_groups, rows_before })
             })
         };
         let reads = self.0.into_iter().map(read).collect::<Result<Vec<_>>>()?;
@@ -73,11 +73,11 @@ impl Share {
 
 /// A [`Share`] with its footers.
 #[derive(Debug)]
-pub struct OpenShare(Vec<Piece>);
+pub struct OpenShare(Vec<FileScan>);
 
 impl OpenShare {
     /// The scan of it.
     pub fn scan(&self, reading: Reading, config: &SessionConfig) -> Result<TensorScanExec> {
-        TensorScanExec::of_pieces("a share", &self.0, reading, config)
+        TensorScanExec::of_files("a share", &self.0, reading, config)
     }
 }

@@ -40,6 +40,8 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     _method: ClassVar[str]
     _stored: pa.RecordBatch
+    # Whoever labelled the samples of the fit by hand knows their order, and needs no warning about it.
+    _labelled_by_hand: bool = False
     mean: Mean
     missing: Missing
 
@@ -61,29 +63,32 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         with _inputs.session(options, Reading) as session:
             model = session.fit(_inputs.source(X, names), _inputs.layout(options), self._method, _json(settings))
         self._keep(model)
+        self._labelled_by_hand = labels is not None
+        if self.n_dropped_:
+            warnings.warn(f"samples with a NaN or a null cell were dropped: {self.n_dropped_}", stacklevel=2)
         for note in self._field("notes").as_py():
             warnings.warn(note, stacklevel=2)
         if not self.converged_:
             warnings.warn(f"max_iterations was reached at residual {self.residual_}", ConvergenceWarning, stacklevel=2)
         return self
 
-    def score_samples(self, X: Samples, **options: Unpack[Reading]) -> Array:
-        """The log-likelihood of each sample."""
-        return self._apply(X, options, whiten=False)
+    def score_samples(self, X: Samples, *, labels: Labels | None = None, **options: Unpack[Reading]) -> Array:
+        """The log-likelihood of each sample. Its indices are matched to the model's by their labels, or by `labels`."""
+        return self._apply(X, labels, options, whiten=False)
 
-    def score(self, X: Samples, y: object = None, **options: Unpack[Reading]) -> float:
+    def score(self, X: Samples, y: object = None, *, labels: Labels | None = None, **options: Unpack[Reading]) -> float:
         """The mean log-likelihood of the samples. `y` is not used."""
-        return float(np.nanmean(self.score_samples(X, **options)))
+        return float(np.nanmean(self._apply(X, labels, options, whiten=False)))
 
-    def transform(self, X: Samples, **options: Unpack[Reading]) -> Array:
+    def transform(self, X: Samples, *, labels: Labels | None = None, **options: Unpack[Reading]) -> Array:
         """The samples whitened by the symmetric root of the precision, in shape (n, d_1, …, d_L)."""
-        return self._apply(X, options, whiten=True).reshape(-1, *self.shape_)
+        return self._apply(X, labels, options, whiten=True).reshape(-1, *self.shape_)
 
     def fit_transform(self, X: Samples, y: object = None, **options: Any) -> Array:
         """Fits the samples, and whitens them."""
         # A stream can be read only once, and its source remembers it.
         source: Any = _inputs.source(X, options.pop("names", None))
-        return self.fit(source, labels=options.pop("labels", None), **options).transform(source, **options)
+        return self.fit(source, **options).transform(source, **options)
 
     def sample(self, n_samples: int = 1, random_state: int | np.random.RandomState | None = None) -> Array:
         """Draws samples from the model."""
@@ -165,6 +170,11 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return int(self._field("n").as_py())
 
     @property
+    def n_dropped_(self) -> int:
+        """The number of samples that `missing="drop"` left out."""
+        return int(self._field("dropped").as_py() or 0)
+
+    @property
     def n_iter_(self) -> int:
         """The iterations of the solver."""
         return int(self._field("iterations").as_py())
@@ -205,10 +215,13 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _model(self) -> _native.Model:
         return _native.Model(self.model_[0].chunk(0))
 
-    def _apply(self, samples: Samples, options: Reading, whiten: bool) -> Array:
-        model, settings = self._model(), _json({"missing": self.missing})
+    def _apply(self, samples: Samples, labels: Labels | None, options: Reading, whiten: bool) -> Array:
+        model, settings = self._model(), _json({"missing": self.missing, "labels": _inputs.texts(labels)})
         with _inputs.session(options, Reading) as session:
-            return session.score(_inputs.source(samples), _inputs.layout(options), model, whiten, settings)
+            values, note = session.score(_inputs.source(samples), _inputs.layout(options), model, whiten, settings)
+        if note and not self._labelled_by_hand:
+            warnings.warn(note, stacklevel=3)
+        return values
 
 
 class FlipFlop(Estimator):

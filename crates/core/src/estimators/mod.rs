@@ -1,0 +1,204 @@
+//! The estimators, one a file, and the table that lists them.
+//!
+//! The SQL aggregates, the flags of the command line and the SQL reference are all made from this table.
+
+mod estimation;
+mod fitting;
+pub(crate) mod flip_flop;
+pub(crate) mod gemini;
+mod partial_traces;
+mod tensor_grams;
+pub(crate) mod teralasso;
+pub(crate) mod teralasso_path;
+pub(crate) mod tlasso;
+
+use std::fmt;
+use std::pin::Pin;
+
+pub use estimation::{Estimate, Estimation, Outcome, Step};
+use fitting::Fitting;
+use itertools::Itertools;
+use serde_json::{Map, Value};
+
+use crate::options::OptionSpec;
+use crate::{Fit, Kind, Model, Options, Part, Result, Shape};
+
+macro_rules! table {
+    ($($(#[$doc:meta])* $variant:ident: $file:ident,)+) => {
+        /// One of the estimators.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        pub enum Method { $($(#[$doc])* $variant,)+ }
+
+        impl Method {
+            /// All of them, in the order of the manual.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// Its entry in the table.
+            pub fn estimator(self) -> &'static Estimator {
+                match self { $(Self::$variant => &$file::ESTIMATOR,)+ }
+            }
+        }
+    };
+}
+
+table! {
+    /// Mode Grams.
+    Grams: tensor_grams,
+    /// Mode Grams after whitening by a product model.
+    PartialTraces: partial_traces,
+    /// The maximum-likelihood product model.
+    FlipFlop: flip_flop,
+    /// The sparse Kronecker-sum model.
+    TeraLasso: teralasso,
+    /// The sparse Kronecker-sum model at each of a series of penalties.
+    TeraLassoPath: teralasso_path,
+    /// A sparse product model from the mode Grams.
+    Gemini: gemini,
+    /// A sparse product model that whitens the other modes.
+    Tlasso: tlasso,
+}
+
+/// All that there is to know about one estimator.
+#[derive(Debug)]
+pub struct Estimator {
+    /// The name of its SQL function.
+    pub name: &'static str,
+    /// What it gives, in a few words.
+    pub summary: &'static str,
+    /// The rest of its reference text.
+    pub description: &'static str,
+    /// A query that calls it.
+    pub example: &'static str,
+    /// The options that it takes.
+    pub options: &'static [&'static OptionSpec],
+    /// What it takes after its samples.
+    pub model: ModelArgument,
+    /// What its first pass gathers.
+    pub reads: Reads,
+    /// The memory that it cannot do without, for samples of a shape.
+    pub(crate) bytes: fn(&Shape) -> usize,
+    pub(crate) steps: Steps,
+}
+
+/// What an estimator takes after its samples.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ModelArgument {
+    /// Nothing.
+    None,
+    /// A product model to whiten by.
+    Whitening,
+    /// A product model to start from, or none.
+    Start,
+}
+
+/// What the first pass of an estimator gathers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reads {
+    /// The mode Grams, which are all that it needs.
+    Grams,
+    /// The samples, or what memory allows of them. It may then ask for more passes.
+    Samples,
+}
+
+/// What an estimator returns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Returns {
+    /// [`Grams`](crate::Grams).
+    Statistics,
+    /// A [`Fit`] of this kind.
+    Model(Kind),
+    /// A [`Fit`] for each of a series of penalties.
+    Path,
+}
+
+type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
+
+/// What an estimator does with its first pass.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Steps {
+    /// Nothing: the Grams are the result.
+    Statistics,
+    /// Finds a model of this kind, and its residual.
+    Model(Kind, fn(&mut Fitting) -> Pending<'_, (Model, f64)>),
+    Path(Kind, fn(&mut Fitting) -> Result<Vec<Fit>>),
+}
+
+impl Estimator {
+    /// What it returns.
+    pub fn returns(&self) -> Returns {
+        match self.steps {
+            Steps::Statistics => Returns::Statistics,
+            Steps::Model(kind, _) => Returns::Model(kind),
+            Steps::Path(..) => Returns::Path,
+        }
+    }
+
+    /// Whether stored statistics can stand for the samples.
+    pub fn takes_statistics(&self) -> bool {
+        self.reads == Reads::Grams && self.model == ModelArgument::None
+    }
+
+    /// How it is called in SQL.
+    pub fn syntax(&self) -> String {
+        let model = match self.model {
+            ModelArgument::None => "",
+            ModelArgument::Whitening => ", model",
+            ModelArgument::Start => " [, start]",
+        };
+        format!(
+            "{}(x{}{model} [, options])",
+            self.name,
+            if self.takes_statistics() { " or grams" } else { "" }
+        )
+    }
+}
+
+impl Method {
+    /// The name of the SQL function.
+    pub fn name(self) -> &'static str {
+        self.estimator().name
+    }
+
+    /// The estimator with this name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|method| method.name() == name)
+    }
+
+    /// Those that give one model.
+    pub fn fitting() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|method| matches!(method.estimator().returns(), Returns::Model(_)))
+    }
+
+    /// The names of the options that it takes.
+    pub fn options(self) -> Vec<&'static str> {
+        self.estimator().options.iter().map(|option| option.name).collect()
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Options {
+    /// Reads options as users name them, with modes counted from 1. A null value stands for the default.
+    pub fn parse(method: Method, given: &Map<String, Value>) -> Result<Self> {
+        let own = method.estimator().options;
+        for name in
+            given.keys().filter(|name| !own.iter().any(|option| option.name.eq_ignore_ascii_case(name)))
+        {
+            let others = Method::fitting().filter(|other| other.options().contains(&name.as_str()));
+            let others = others.map(|other| Part::Estimator(other.name().into())).collect_vec();
+            if !others.is_empty() {
+                let mut message = crate::message![
+                    Part::Estimator(method.name().into()), " has no option '", Part::setting(name), "'";
+                    format!("the valid options are {}, and that one is for ", method.options().join(", "))
+                ];
+                message.cure.extend(Itertools::intersperse(others.into_iter(), ", ".into()));
+                return Err(crate::Error::Option(message));
+            }
+        }
+        Self::of(method.name(), own, given)
+    }
+}

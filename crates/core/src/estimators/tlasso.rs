@@ -1,0 +1,37 @@
+//! `tlasso`.
+
+use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
+use crate::options::table::{EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, RHO, TOL};
+use crate::solvers::flip_flop::FlipFlop;
+use crate::solvers::{self, sparse};
+use crate::{Fit, Job, Kind, Model, Options, Result, Samples};
+
+pub(super) static ESTIMATOR: Estimator = Estimator {
+    name: "tlasso",
+    summary: "A sparse product model that whitens the other modes",
+    description: "It runs the graphical lasso on each mode's correlations with the other modes whitened, in turn, \
+                  until nothing moves. `rho` is on the correlation scale.",
+    example: "SELECT tlasso(x, {rho: 0.05}) AS model FROM trials",
+    options: &[&RHO, &EDGES, &TOL, &MAX_ITERATIONS, &MEAN, &MISSING, &LABELS],
+    model: ModelArgument::None,
+    reads: Reads::Samples,
+    bytes: sparse::solver_bytes,
+    steps: Steps::Model(Kind::Product, |fitting| Box::pin(fit(fitting))),
+};
+
+/// Fits Tlasso to samples that are in memory.
+pub fn tlasso(samples: &Samples, options: &Options) -> Result<Fit> {
+    Method::Tlasso.with(options, &Job::default()).of_samples(samples)?.into_fit()
+}
+
+async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
+    let sampled = fitting.samples()?;
+    let Fitting { options, job, scans, fit, .. } = fitting;
+    let mut solver = FlipFlop::new(&sampled, options, scans, job, false)?;
+    let (mut iterate, choice) =
+        solvers::tlasso::solve(&mut solver, &sampled.axes, sampled.n, options, job).await?;
+    fit.iterations = iterate.steps() as u64;
+    let solution = solver.finish(&mut iterate).await?;
+    fitting.record(choice);
+    Ok(solution)
+}

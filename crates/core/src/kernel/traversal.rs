@@ -1,0 +1,221 @@
+//! One traversal of samples in memory: centre, whiten and sum each block while it is in cache.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use faer::Mat;
+use itertools::Itertools;
+use pulp::Arch;
+use rayon::prelude::*;
+
+use crate::kernel::{self, FibreSums, Offset, Step, Triangle, lanes};
+use crate::linalg::Matrix;
+use crate::samples::with_values;
+use crate::{Real, Samples, Shape};
+
+/// What one traversal over samples does to each mode: multiply its fibres, sum them, both or neither.
+#[derive(Debug, Clone)]
+pub(crate) struct Traversal {
+    shape: Shape,
+    triangles: Vec<Option<Triangle>>,
+}
+
+/// What a [`Traversal`] adds up.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Sums {
+    /// Of the whitened fibres of each mode; `None` for a mode that is not wanted.
+    pub modes: Vec<Option<FibreSums>>,
+    /// Of each cell before whitening, by [`Traversal::stream`] about an origin per cell; empty if not wanted.
+    pub cells: Vec<f64>,
+    /// Of each cell's square, by [`Traversal::add_moments`] alone.
+    pub squares: Vec<f64>,
+    /// Of the whitened squares of each sample in turn, if wanted. Blocks are then taken in their order.
+    pub norms: Option<Vec<f64>>,
+}
+
+impl Sums {
+    /// Zero sums for the modes that are `wanted`.
+    pub fn of_modes(shape: &Shape, wanted: impl Fn(usize) -> bool, totals: bool) -> Self {
+        let modes =
+            shape.sizes().iter().enumerate().map(|(k, &d)| wanted(k).then(|| FibreSums::new(d, totals)));
+        Self { modes: modes.collect(), ..Self::default() }
+    }
+
+    /// Zero sums of `p` cells and of their squares.
+    pub fn of_cells(p: usize) -> Self {
+        Self { cells: vec![0.0; p], squares: vec![0.0; p], ..Self::default() }
+    }
+
+    pub fn emptied(&self) -> Self {
+        Self {
+            modes: self.modes.iter().map(|sums| sums.as_ref().map(FibreSums::emptied)).collect(),
+            cells: vec![0.0; self.cells.len()],
+            squares: vec![0.0; self.squares.len()],
+            norms: None,
+        }
+    }
+
+    pub fn add(&mut self, other: &Self, weight: f64) {
+        self.modes.iter_mut().flatten().zip(other.modes.iter().flatten()).for_each(|(a, b)| a.add(b, weight));
+        kernel::axpy(weight, &other.cells, &mut self.cells);
+        kernel::axpy(weight, &other.squares, &mut self.squares);
+    }
+
+    /// The mean outer product of each wanted mode's fibres, given that `n` samples were summed.
+    pub fn grams(&self, shape: &Shape, n: f64) -> Vec<Matrix> {
+        let gram = |(k, sums): (usize, &Option<FibreSums>)| {
+            Some(sums.as_ref()?.gram((n * shape.fibres(k) as f64).recip()))
+        };
+        self.modes.iter().enumerate().filter_map(gram).collect()
+    }
+}
+
+impl Traversal {
+    /// A traversal that multiplies each mode by its lower-triangular matrix, if it has one.
+    pub fn new<'a>(shape: &Shape, roots: impl IntoIterator<Item = Option<&'a Mat<f64>>>) -> Self {
+        let triangles =
+            roots.into_iter().map(|root| root.map(Triangle::new)).pad_using(shape.order(), |_| None);
+        Self { shape: shape.clone(), triangles: triangles.collect() }
+    }
+
+    /// A traversal that only sums.
+    pub fn plain(shape: &Shape) -> Self {
+        Self::new(shape, [])
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// Whitens centred samples in place and adds them to `sums`.
+    pub fn run(&self, values: &mut [f64], sums: &mut Sums) {
+        let (block, steps) = (kernel::block_samples(&self.shape) * self.shape.cells(), self.steps(sums));
+        let work = self.work(values.len(), &steps);
+        fold(values.chunks_mut(block).collect(), work, sums, |block, sums| {
+            self.run_block(block, &steps, sums)
+        });
+    }
+
+    /// Centres and whitens a copy of each block of samples, and adds it to `sums`.
+    pub fn stream(&self, batches: &[Samples], offset: Offset<'_>, sums: &mut Sums) {
+        let (rows, steps) = (kernel::block_samples(&self.shape), self.steps(sums));
+        let work = self.work(batches.iter().map(Samples::len).sum::<usize>() * self.shape.cells(), &steps);
+        fold(batches.iter().flat_map(|batch| batch.chunks(rows)).collect(), work, sums, |block, sums| {
+            with_values!(block, |values| self.stream_block(values, offset, &steps, sums))
+        });
+    }
+
+    /// Adds the cells of samples about an origin, and their squares, to `sums`.
+    pub fn add_moments(batches: &[Samples], origin: &[f64], sums: &mut Sums) {
+        let (p, n) = (origin.len(), batches.iter().map(Samples::len).sum::<usize>());
+        let blocks = batches.iter().flat_map(|batch| batch.chunks((1usize << 16).div_ceil(p).max(4)));
+        fold(blocks.collect(), 8 * n * p, sums, |block, sums| {
+            with_values!(block, |values| kernel::add_moments(
+                values,
+                origin,
+                &mut sums.cells,
+                &mut sums.squares
+            ))
+        });
+    }
+
+    /// The sum of squares of each centred sample, after multiplying these modes only.
+    pub fn norms(&self, samples: &Samples, offset: Offset<'_>, modes: Range<usize>) -> Vec<f64> {
+        let steps = modes.map(|mode| Step { mode, triangle: self.triangles[mode].as_ref(), summed: false });
+        let (steps, lanes) = (steps.collect_vec(), lanes::count(&self.shape).unwrap_or(1));
+        let mut sums = Sums { norms: Some(Vec::with_capacity(samples.len() + lanes)), ..Sums::default() };
+        for mut block in samples.chunks(kernel::block_samples(&self.shape)) {
+            // With every lane filled, a sample's norm does not depend, to the last bit, on its place in a batch.
+            if !block.len().is_multiple_of(lanes) {
+                block = block
+                    .take(&(0..block.len()).cycle().take(block.len().next_multiple_of(lanes)).collect_vec());
+            }
+            with_values!(block, |values| self.stream_block(values, offset, &steps, &mut sums));
+        }
+        sums.norms.into_iter().flatten().take(samples.len()).collect()
+    }
+
+    fn stream_block<T: Real>(&self, values: &[T], offset: Offset<'_>, steps: &[Step<'_>], sums: &mut Sums) {
+        thread_local!(static BLOCK: Cell<Vec<f64>> = Cell::default());
+        /// The most values that a thread keeps allocated between calls.
+        const KEPT: usize = 1 << 18;
+
+        let (shape, p) = (&self.shape, self.shape.cells());
+        let lanes = lanes::count(shape);
+        let (together, values) =
+            values.split_at(lanes.map_or(0, |lanes| values.len() - values.len() % (lanes * p)));
+        if !together.is_empty() {
+            Arch::new().dispatch(lanes::Visit { values: together, shape, offset, steps, sums });
+        }
+        if values.is_empty() {
+            return;
+        }
+        let (mut buffer, len) = (BLOCK.take(), values.len());
+        if buffer.len() < len + 7 {
+            buffer = vec![0.0; len + 7];
+        }
+        let start = buffer.as_ptr().align_offset(64).min(7);
+        let block = &mut buffer[start..start + len];
+        match offset {
+            Offset::Cells(origin) if !sums.cells.is_empty() => {
+                kernel::centre_and_sum(values, origin, block, &mut sums.cells)
+            }
+            _ => kernel::centre(values, offset, block),
+        }
+        self.run_block(block, steps, sums);
+        sums.norms.iter_mut().for_each(|norms| norms.extend(block.chunks(p).map(|x| kernel::dot(x, x))));
+        if len <= KEPT {
+            BLOCK.set(buffer);
+        }
+    }
+
+    /// The last mode to be whitened is summed in the same step, while its fibres are in cache.
+    fn steps(&self, sums: &Sums) -> Vec<Step<'_>> {
+        let last = self.triangles.iter().rposition(Option::is_some);
+        let wanted = |mode: usize| sums.modes.get(mode).is_some_and(Option::is_some);
+        let products = self.triangles.iter().positions(Option::is_some).map(|mode| Step {
+            mode,
+            triangle: self.triangles[mode].as_ref(),
+            summed: Some(mode) == last && wanted(mode),
+        });
+        let others = (0..self.triangles.len()).filter(|&mode| wanted(mode) && Some(mode) != last);
+        products.chain(others.map(|mode| Step { mode, triangle: None, summed: true })).collect()
+    }
+
+    fn run_block(&self, block: &mut [f64], steps: &[Step<'_>], sums: &mut Sums) {
+        for &Step { mode, triangle, summed } in steps {
+            let sums = sums.modes.get_mut(mode).and_then(Option::as_mut).filter(|_| summed);
+            kernel::visit_mode(block, &self.shape, mode, triangle, sums);
+        }
+    }
+
+    fn work(&self, values: usize, steps: &[Step<'_>]) -> usize {
+        let cost = |step: &Step<'_>| {
+            let kernels = usize::from(step.triangle.is_some()) + usize::from(step.summed);
+            kernels * kernel::cost_per_value(self.shape.sizes()[step.mode])
+        };
+        values * steps.iter().map(cost).fold(16, usize::saturating_add)
+    }
+}
+
+/// Adds blocks to `sums`, on several threads if there are enough of them. Few large blocks are taken in turn,
+/// and the kernels share out each one.
+fn fold<B: Send>(blocks: Vec<B>, work: usize, sums: &mut Sums, add: impl Fn(B, &mut Sums) + Sync) {
+    let threads = rayon::current_num_threads();
+    if sums.norms.is_some()
+        || !kernel::worth_threads(work)
+        || blocks.len() < 2
+        || kernel::worth_threads(work / blocks.len() / 4)
+    {
+        return blocks.into_iter().for_each(|block| add(block, sums));
+    }
+    let queue = std::sync::Mutex::new(blocks.into_iter());
+    let next = || queue.lock().ok()?.next();
+    let drain = |_| {
+        let mut part = sums.emptied();
+        std::iter::from_fn(next).for_each(|block| add(block, &mut part));
+        part
+    };
+    let parts: Vec<Sums> = (0..threads).into_par_iter().map(drain).collect();
+    parts.iter().for_each(|part| sums.add(part, 1.0));
+}

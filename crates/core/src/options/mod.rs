@@ -1,0 +1,182 @@
+//! The options of the estimators, defined and validated once for every interface.
+
+pub(crate) mod table;
+
+use itertools::Itertools;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+pub use table::OptionSpec;
+
+use crate::{Axes, Centring, Error, Labels, Part, Result, Shape, bail, ensure};
+
+/// What to do with a sample that has a NaN or a null cell.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Missing {
+    /// Fail the job.
+    #[default]
+    Error,
+    /// Skip the sample and count it.
+    Drop,
+}
+
+/// The flip-flop algorithms of Franks, Oliveira, Ramachandran and Walter, step for step.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Updates {
+    /// Algorithm 1: each mode in turn.
+    Cyclic,
+    /// Algorithm 2: the mode whose gradient is largest.
+    Greedy,
+}
+
+/// One value for all modes, or one for each.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum PerMode<T> {
+    /// The same for every mode.
+    All(T),
+    /// One for each mode, or a list of one for all.
+    Each(Vec<T>),
+}
+
+impl<T: Copy> PerMode<T> {
+    fn values(&self) -> &[T] {
+        match self {
+            Self::All(value) => std::slice::from_ref(value),
+            Self::Each(values) => values,
+        }
+    }
+
+    pub(crate) fn expand(&self, name: &str, shape: &Shape) -> Result<Vec<T>> {
+        let (values, order) = (self.values(), shape.order());
+        ensure!(
+            values.len() == 1 || values.len() == order,
+            Option,
+            [
+                Part::setting(name), format!(" has {} values, but shape {shape} has {order} modes", values.len());
+                "give one value, or one per mode"
+            ]
+        );
+        Ok(values.iter().copied().cycle().take(order).collect())
+    }
+}
+
+/// How sparse a model is to be.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) enum Sparsity {
+    /// The best on a path, by the BIC of the model refitted on its edges.
+    #[default]
+    Chosen,
+    /// As given.
+    Rho(PerMode<f64>),
+    /// Whatever gives about this many edges.
+    Edges(PerMode<usize>),
+}
+
+/// Options that are known to be valid. Build them with [`Options::parse`], or take the defaults.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Options {
+    /// The mean to subtract; `None` for [`Centring::default_for`].
+    pub(crate) mean: Option<Centring>,
+    /// What to do with incomplete samples.
+    pub(crate) missing: Missing,
+    /// Labels for the indices, which replace any that the input has.
+    pub(crate) labels: Option<Labels>,
+    /// The largest residual that counts as converged.
+    pub(crate) tol: f64,
+    /// Stop after this many iterations, and return the iterate even if it has not converged.
+    pub(crate) max_iterations: Option<usize>,
+    /// The weight α of diag(C) in the scatter (1 − α) C + α diag(C).
+    pub(crate) shrinkage: f64,
+    /// A published flip-flop variant, in place of the accelerated one.
+    pub(crate) updates: Option<Updates>,
+    /// How sparse a model is to be.
+    pub(crate) sparsity: Sparsity,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            mean: None,
+            missing: Missing::Error,
+            labels: None,
+            tol: 1e-6,
+            max_iterations: None,
+            shrinkage: 0.0,
+            updates: None,
+            sparsity: Sparsity::Chosen,
+        }
+    }
+}
+
+impl Options {
+    /// Reads the options of a `function` that takes those in `specs`.
+    pub(crate) fn of(function: &str, specs: &[&OptionSpec], given: &Map<String, Value>) -> Result<Self> {
+        let mut options = Self::default();
+        for (name, value) in given {
+            let Some(spec) = specs.iter().find(|spec| spec.name.eq_ignore_ascii_case(name)) else {
+                let valid = specs.iter().map(|spec| spec.name).join(", ");
+                bail!(
+                    Option,
+                    [format!("{function} has no option '{name}'"); format!("the valid options are {valid}")]
+                );
+            };
+            if !value.is_null() {
+                (spec.set)(&mut options, table::Given { name: spec.name, value })?;
+            }
+        }
+        Ok(options)
+    }
+
+    /// The options of a function that applies a model to samples.
+    pub const OF_SCORES: &[&OptionSpec] = &[&table::MISSING, &table::LABELS];
+
+    /// Reads those.
+    pub fn of_scores(given: &Map<String, Value>) -> Result<Self> {
+        Self::of("a score", Self::OF_SCORES, given)
+    }
+
+    /// The mean that was asked for.
+    pub fn mean(&self) -> Option<&Centring> {
+        self.mean.as_ref()
+    }
+
+    /// What to do with incomplete samples.
+    pub fn missing(&self) -> Missing {
+        self.missing
+    }
+
+    /// The axes of some samples, with the labels that were given.
+    pub fn label(&self, axes: &Axes) -> Result<Axes> {
+        axes.clone().with_labels(self.labels.clone())
+    }
+
+    /// Fails if the options do not suit samples of this shape.
+    pub(crate) fn check(&self, shape: &Shape) -> Result<()> {
+        self.mean.iter().try_for_each(|mean| mean.check(shape))?;
+        self.label(&shape.clone().into())?;
+        match &self.sparsity {
+            Sparsity::Chosen => Ok(()),
+            Sparsity::Rho(rho) => rho.expand("rho", shape).map(drop),
+            Sparsity::Edges(edges) => edges.expand("edges", shape).map(drop),
+        }
+    }
+}
+
+/// Reads one list of labels per mode. Numbers are taken as their text, and null as an empty list.
+pub fn parse_labels(value: &Value) -> Result<Labels> {
+    let label = |label: &Value| match label {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) => Some(number.to_string()),
+        _ => None,
+    };
+    let mode = |labels: &Value| {
+        if labels.is_null() { Some(Vec::new()) } else { labels.as_array()?.iter().map(label).collect() }
+    };
+    value.as_array().and_then(|modes| modes.iter().map(mode).collect()).ok_or_else(|| {
+        Error::Option(
+            r#"labels is one list of labels per mode, such as [["Cz", "Pz"], ["early", "late"]]"#.into(),
+        )
+    })
+}

@@ -1,0 +1,106 @@
+//! What the first scan settles: the mean, the units of the indices, and whether there can be an estimate.
+
+use std::sync::Arc;
+
+use faer::Mat;
+use itertools::Itertools;
+
+use super::existence::{self, Noise};
+use super::held::Held;
+use super::inverse::Shrinkage;
+use crate::grams::check_overflow;
+use crate::linalg::{self, Matrix};
+use crate::passes::{Digest, Moments, Reservoir, SampleAccumulator};
+use crate::{Axes, Centring, Result, grid, kernel};
+
+/// The samples after their first scan.
+#[derive(Debug)]
+pub(crate) struct Sampled {
+    pub axes: Axes,
+    pub n: u64,
+    pub centring: Centring,
+    /// The mean square of each centred cell.
+    pub variances: Vec<f64>,
+    /// The mean of each index, mode by mode, that is left after centring. Empty under the cell mean.
+    pub index_means: Vec<Vec<f64>>,
+    /// The samples that were kept, with the mean of all.
+    pub kept: Held,
+    /// Of all samples, unless all were kept.
+    pub(super) digest: Option<Digest>,
+    /// Tensors whose outer products add up to the scatter, if that was accumulated.
+    pub(super) scatter: Option<Held>,
+    rounding: f64,
+    /// Holds the memory for what was kept.
+    _reservoir: Reservoir,
+}
+
+/// Where an iteration begins.
+#[derive(Debug)]
+pub(super) struct Preparation {
+    /// Diagonal roots that even out the units.
+    pub roots: Vec<Matrix>,
+    /// What the partial traces at those roots are tested against, unless shrinkage makes any of them sound.
+    pub noise: Option<Noise>,
+    pub shrinkage: Option<Arc<Shrinkage>>,
+}
+
+impl Sampled {
+    pub fn new(axes: &Axes, pass: SampleAccumulator, mean: Option<&Centring>) -> Result<Self> {
+        let (shape, (state, reservoir)) = (axes.shape(), pass.finish()?);
+        let (moments, digest) = state.summary.unzip();
+        let moments = moments.map_or_else(|| Moments::of(shape, reservoir.batches()), Ok)?;
+        moments.check()?;
+        let centring = mean.cloned().unwrap_or(Centring::default_for(state.n));
+        let (centre, scatter) = (Arc::new(centring.fit(shape, &moments.mean)), moments.scatter());
+        let Moments { mean: mut misfit, spread: mut variances } = moments.into_variances();
+        for ((misfit, variance), centre) in misfit.iter_mut().zip(&mut variances).zip(centre.iter().cycle()) {
+            *misfit -= centre;
+            *variance += *misfit * *misfit;
+        }
+        check_overflow(kernel::all_finite(&variances))?;
+        let about_centre = |scatter: Matrix| {
+            let p = misfit.len();
+            Held::from_scatter(shape, &Mat::from_fn(p, p, |i, j| scatter[(i, j)] + misfit[i] * misfit[j]))
+        };
+        let modes = (0..shape.order()).filter(|_| centring != Centring::Cell);
+        Ok(Self {
+            axes: axes.clone(),
+            n: state.n,
+            index_means: modes.map(|mode| grid::index_means(shape, &misfit, mode)).collect(),
+            kept: Held::new(shape, reservoir.batches().to_vec(), centre),
+            scatter: scatter.map(about_centre).transpose()?,
+            rounding: state.rounding,
+            _reservoir: reservoir,
+            centring,
+            variances,
+            digest,
+        })
+    }
+
+    /// Evens out the units. An estimator that `needs_full_rank` fails here if the samples are too few.
+    pub(super) fn prepare(&self, shrinkage: f64, needs_full_rank: bool) -> Result<Preparation> {
+        let shape = self.axes.shape();
+        let roots = |weights: &[Vec<f64>]| {
+            let root = |weights: &Vec<f64>| weights.iter().map(|weight| weight.sqrt()).collect_vec();
+            weights.iter().map(|weights| linalg::from_diagonal(&root(weights))).collect()
+        };
+        if shrinkage > 0.0 {
+            let shrinkage = Shrinkage::new(shape, shrinkage, self.variances.clone())?;
+            let roots = roots(&existence::equilibrate(shape, shrinkage.variances()));
+            return Ok(Preparation { roots, noise: None, shrinkage: Some(shrinkage.into()) });
+        }
+        let weights = existence::equilibrate(shape, &self.variances);
+        let noise = Noise::new(shape, self.rounding, &self.kept.centre, &weights, needs_full_rank);
+        if needs_full_rank {
+            existence::check_count(&self.axes, self.n, self.n - u64::from(self.centring.is_per_cell(shape)))?;
+            let whole = self.digest.is_none().then_some(&self.kept);
+            let independent =
+                whole.and_then(|kept| existence::independent_samples(kept, &self.variances, &noise));
+            // With no variance at all, the test of constant indices has the better message.
+            independent
+                .filter(|&n| n > 0)
+                .map_or(Ok(()), |n| existence::check_count(&self.axes, self.n, n))?;
+        }
+        Ok(Preparation { roots: roots(&weights), noise: Some(noise), shrinkage: None })
+    }
+}

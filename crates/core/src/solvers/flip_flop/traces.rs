@@ -1,0 +1,87 @@
+//! Where partial traces come from: samples in memory, or further scans.
+
+use std::sync::Arc;
+
+use super::held::{Corrected, Held, Whitened};
+use crate::passes::{Digest, Pass, Scans, TraceAccumulator, TracesRequest};
+use crate::{Axes, Matrix, Part, Result, Samples, ensure};
+
+/// Samples in one of the forms that can give their partial traces.
+#[derive(Debug)]
+pub(crate) enum Traces {
+    Held(Held),
+    Whitened(Whitened),
+    Corrected(Corrected),
+    Scanned(Scanned),
+}
+
+impl Traces {
+    /// The partial traces G_k at the model with these triangular roots: of the `modes`, or of all if that is free.
+    pub async fn at(&mut self, roots: &[Matrix], modes: &[usize]) -> Result<Vec<(usize, Matrix)>> {
+        let traces = match self {
+            Self::Held(held) => held.traces(roots, modes),
+            Self::Whitened(whitened) => whitened.traces(roots, modes),
+            Self::Corrected(corrected) => corrected.traces(roots, modes),
+            Self::Scanned(scanned) => {
+                return Ok(scanned.traces(roots).await?.into_iter().enumerate().collect());
+            }
+        };
+        Ok(modes.iter().copied().zip(traces).collect())
+    }
+
+    /// A subsample in which the samples that the last scan found furthest have their true weight.
+    pub(super) fn stratify(&self, subsample: &Held, roots: &[Matrix]) -> Held {
+        match self {
+            Self::Scanned(Scanned { n, furthest, .. }) => subsample.stratified(*n as f64, furthest, roots),
+            _ => subsample.clone(),
+        }
+    }
+}
+
+/// Samples that are read again for each model.
+#[derive(Debug)]
+pub(crate) struct Scanned {
+    scans: Scans,
+    axes: Axes,
+    centre: Arc<Vec<f64>>,
+    /// What the first scan saw.
+    n: u64,
+    digest: Digest,
+    /// How many of the furthest samples a scan brings back, and those of the last with their squared distances.
+    wanted: usize,
+    furthest: Vec<(f64, Samples)>,
+}
+
+impl Scanned {
+    pub(super) fn new(scans: &Scans, axes: &Axes, subsample: &Held, n: u64, digest: Digest) -> Self {
+        /// A few outliers can outweigh all other samples, and a random subsample has either none or too many. More
+        /// of them than this are fairly sampled. They never take over a quarter of the subsample's memory.
+        const OUTLIERS: usize = 32;
+        let (scans, axes, centre) = (scans.clone(), axes.clone(), Arc::clone(&subsample.centre));
+        Self {
+            scans,
+            axes,
+            centre,
+            n,
+            digest,
+            wanted: OUTLIERS.min(subsample.n as usize / 4),
+            furthest: Vec::new(),
+        }
+    }
+
+    async fn traces(&mut self, roots: &[Matrix]) -> Result<Vec<Matrix>> {
+        let request =
+            TracesRequest { mean: self.centre.to_vec(), roots: roots.to_vec(), furthest: self.wanted };
+        let (scan, furthest) = self.scans.run::<TraceAccumulator>(&self.axes, request).await?.state()?;
+        ensure!(
+            (scan.n, scan.digest) == (self.n, self.digest),
+            Input,
+            [
+                "the samples do not fit in memory, and a second scan of the input gave other rows than the first";
+                "store the rows in a file first, or raise ", Part::setting("memory_limit")
+            ]
+        );
+        self.furthest = scan.distances.into_iter().zip(furthest).collect();
+        Ok(scan.traces)
+    }
+}

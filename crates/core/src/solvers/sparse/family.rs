@@ -1,0 +1,128 @@
+//! The penalised problems behind one sparse model, for any penalty.
+
+use itertools::Itertools;
+
+use crate::linalg::{self, Matrix};
+use crate::solvers::teralasso::{Point, Problem};
+use crate::{Axes, Grams, Job, Result, Shape};
+
+/// √(log p / (n m_k)) for each mode: the size of the largest sampling errors in its correlations.
+pub(crate) fn unit_penalties(shape: &Shape, n: u64) -> Vec<f64> {
+    let log_cells = (shape.cells().max(2) as f64).ln();
+    (0..shape.order()).map(|mode| (log_cells / (n as f64 * shape.fibres(mode) as f64)).sqrt()).collect()
+}
+
+/// One TeraLasso problem over all modes, or one graphical lasso for each.
+pub(crate) struct Family {
+    pub(super) shape: Shape,
+    pub(super) n: u64,
+    /// Each with the number of independent values behind it.
+    parts: Vec<(Problem, f64)>,
+    /// What users' penalties are divided by.
+    pub(super) variance: f64,
+    /// The penalties that a path takes multiples of.
+    pub(super) units: Vec<f64>,
+}
+
+/// A solution of each part.
+#[derive(Debug, Clone)]
+pub(crate) struct Solved {
+    points: Vec<Point>,
+    pub iterations: usize,
+}
+
+impl Solved {
+    /// The factor of each mode.
+    pub fn factors(&self) -> impl Iterator<Item = &Matrix> {
+        self.points.iter().flat_map(|point| &point.factors)
+    }
+
+    pub fn edges(&self) -> Vec<usize> {
+        self.factors().map(linalg::edge_count).collect()
+    }
+
+    pub fn residual(&self) -> f64 {
+        linalg::greatest(self.points.iter().map(|point| point.residual))
+    }
+}
+
+impl Family {
+    pub fn of_sum(grams: &Grams) -> Result<Self> {
+        let (shape, n, variance) = (grams.shape().clone(), grams.n, grams.variance());
+        let parts =
+            vec![(Problem::new(&grams.axes, 0, &grams.grams, variance)?, n as f64 * shape.cells() as f64)];
+        Ok(Self { units: unit_penalties(&shape, n), shape, n, parts, variance })
+    }
+
+    /// `independence` is the share of each mode's fibres that count as independent.
+    pub fn of_correlations(axes: &Axes, n: u64, grams: &[Matrix], independence: &[f64]) -> Result<Self> {
+        let shape = axes.shape().clone();
+        let values = n as f64 * shape.cells() as f64;
+        let part = |mode: usize| {
+            Ok((Problem::of_correlations(axes, mode, &grams[mode])?.0, values * independence[mode]))
+        };
+        let parts = (0..grams.len()).map(part).collect::<Result<_>>()?;
+        let units = unit_penalties(&shape, n)
+            .iter()
+            .zip(independence)
+            .map(|(unit, share)| unit / share.sqrt())
+            .collect();
+        Ok(Self { shape, n, parts, variance: 1.0, units })
+    }
+
+    /// The size of each entry off the diagonal of each mode's Gram.
+    pub(super) fn strengths(&self) -> impl Iterator<Item = Vec<f64>> {
+        let grams = self.parts.iter().flat_map(|(problem, _)| problem.grams());
+        grams.map(|gram| linalg::edges(gram).map(|at| gram[at].abs()).collect())
+    }
+
+    /// Solves for these penalties, from an earlier solution if there is one.
+    pub(super) fn solve(
+        &self,
+        rho: &[f64],
+        from: Option<&Solved>,
+        tol: f64,
+        limit: Option<usize>,
+        job: &Job,
+    ) -> Result<Solved> {
+        let mut solved = Solved { points: Vec::new(), iterations: 0 };
+        for (part, (problem, _)) in self.parts.iter().enumerate() {
+            let start = from.map(|from| from.points[part].factors.clone());
+            let solution = problem.with_rho(&rho[part..]).solve(start, tol, limit, job)?;
+            solved.iterations = solved.iterations.max(solution.iterations);
+            solved.points.push(solution.point);
+        }
+        Ok(solved)
+    }
+
+    /// The unpenalised fit on the edges of `solved`, and its −2 log-likelihood up to a constant.
+    pub(super) fn refit(
+        &self,
+        solved: &Solved,
+        earlier: Option<&Solved>,
+        tol: f64,
+        job: &Job,
+    ) -> Result<(Solved, f64)> {
+        /// On real data a refit may have no minimum. Stopping early only understates the likelihood.
+        const ITERATIONS: usize = 40;
+        let (mut refitted, mut deviance) = (Solved { points: Vec::new(), iterations: 0 }, 0.0);
+        for (part, ((problem, values), point)) in self.parts.iter().zip(&solved.points).enumerate() {
+            // The last refit is the nearer start once few edges are new, as it has no shrinkage to undo.
+            let on_support = |(earlier, factor): (&Matrix, &Matrix)| {
+                faer::zip!(earlier, factor)
+                    .map(|faer::unzip!(&earlier, &x)| if x == 0.0 { 0.0 } else { earlier })
+            };
+            let problem = problem.on_support(&point.factors);
+            let start = match earlier.map(|earlier| &earlier.points[part]) {
+                Some(earlier) if earlier.objective < problem.reassess(point).0 => {
+                    earlier.factors.iter().zip(&point.factors).map(on_support).collect_vec()
+                }
+                _ => point.factors.clone(),
+            };
+            let point = problem.solve(Some(start), tol, Some(ITERATIONS), job)?.point;
+            deviance += values * point.objective;
+            refitted.points.push(point);
+        }
+        Ok((refitted, deviance))
+    }
+}

@@ -1,0 +1,13 @@
+//! The penalised problems behind a sparse model, and the choice of their penalty.
+
+mod family;
+mod penalty;
+
+pub(crate) use self::family::{Family, Solved, unit_penalties};
+pub(crate) use self::penalty::{Choice, near, reachable};
+use crate::{GramAccumulator, Shape};
+
+/// The memory that a sparse estimator cannot do without.
+pub(crate) fn solver_bytes(shape: &Shape) -> usize {
+    super::teralasso::solver_bytes(shape).saturating_add(GramAccumulator::bytes_for(shape))
+}

@@ -1,0 +1,316 @@
+//! The Hessian of the smooth part.
+//!
+//! In the eigenbases U_k of the factors it multiplies entry (a, b) of mode k by M_k\[a,b\], the mean of
+//! 1/(x_a x_b), and joins the modes only through their diagonals. M_k has a low numerical rank: with
+//! M_k = Σ_r v_r v_rᵀ and V_r = U_k diag(v_r) U_kᵀ, the first part maps Δ to Σ_r V_r Δ V_r, which is cheap if Δ is sparse.
+
+use faer::Mat;
+use itertools::{Itertools, izip};
+
+use super::smooth::split;
+use crate::kernel::{axpy, dot, vectorised};
+use crate::linalg::{self, Eigen, Matrix, per_mode};
+use crate::model::spectrum::Spectrum;
+use crate::{Job, Lease};
+
+/// The largest support whose Hessian is factorised, which takes 512 MB.
+pub(super) const MOST_DENSE: usize = 8000;
+
+/// The entries (i, j), i ≥ j, of each mode that may move, column by column.
+///
+/// They are the coordinates of a step, each standing for both of its mirror entries.
+#[derive(Debug, Clone)]
+pub(super) struct Support {
+    pub sizes: Vec<usize>,
+    pub entries: Vec<Vec<(usize, usize)>>,
+}
+
+impl Support {
+    /// The diagonal, and the other entries that are `free`.
+    pub fn new(sizes: &[usize], free: impl Fn(usize, usize, usize) -> bool) -> Self {
+        let lower = |d: usize| (0..d).flat_map(move |j| (j..d).map(move |i| (i, j)));
+        let of_mode =
+            |(mode, &d): (usize, &usize)| lower(d).filter(|&(i, j)| i == j || free(mode, i, j)).collect();
+        Self { sizes: sizes.to_vec(), entries: sizes.iter().enumerate().map(of_mode).collect() }
+    }
+
+    pub fn counts(&self) -> Vec<usize> {
+        self.entries.iter().map(Vec::len).collect()
+    }
+
+    /// The memory for a dense Hessian on the support, unless that is too large or the job refuses.
+    pub fn lease(&self, job: &Job) -> Option<Lease> {
+        let entries: usize = self.counts().iter().sum();
+        (entries <= MOST_DENSE).then(|| job.try_lease(entries * entries * size_of::<f64>()))?
+    }
+
+    /// (mode, i, j) of each coordinate.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+        self.entries
+            .iter()
+            .enumerate()
+            .flat_map(|(mode, entries)| entries.iter().map(move |&(i, j)| (mode, i, j)))
+    }
+
+    /// The weight of an entry in the inner product Σ_k ⟨A_k, B_k⟩ / d_k.
+    pub fn weight(&self, mode: usize, i: usize, j: usize) -> f64 {
+        multiplicity(i, j) / self.sizes[mode] as f64
+    }
+
+    /// The gradient, in these coordinates, of the inner product with `matrices`.
+    pub fn gather(&self, matrices: &[Matrix]) -> Vec<f64> {
+        self.iter().map(|(mode, i, j)| self.weight(mode, i, j) * matrices[mode][(i, j)]).collect()
+    }
+
+    /// The symmetric matrices with these coordinates.
+    pub fn scatter(&self, values: &[f64]) -> Vec<Matrix> {
+        let mut matrices = self.sizes.iter().map(|&d| Mat::zeros(d, d)).collect_vec();
+        for ((mode, i, j), &value) in self.iter().zip(values) {
+            (matrices[mode][(i, j)], matrices[mode][(j, i)]) = (value, value);
+        }
+        matrices
+    }
+}
+
+fn multiplicity(i: usize, j: usize) -> f64 {
+    if i == j { 1.0 } else { 2.0 }
+}
+
+/// The Hessian at one point.
+pub(super) struct Hessian<'a> {
+    sizes: Vec<usize>,
+    eigen: &'a [Eigen],
+    spectrum: &'a Spectrum,
+    multipliers: Vec<Matrix>,
+}
+
+impl<'a> Hessian<'a> {
+    pub fn new(eigen: &'a [Eigen], spectrum: &'a Spectrum) -> Self {
+        let sizes = eigen.iter().map(|eigen| eigen.values.len()).collect_vec();
+        let multipliers = per_mode(&sizes, |mode| spectrum.pair_marginal(mode));
+        Self { sizes, eigen, spectrum, multipliers }
+    }
+
+    /// The change of the gradient S_k − W_k along dense steps, exactly, plus σ_k times the steps.
+    pub fn apply(&self, steps: &[Matrix], sigma: &[f64]) -> Vec<Matrix> {
+        let rotated =
+            per_mode(&self.sizes, |k| linalg::congruence(self.eigen[k].vectors.transpose(), &steps[k]));
+        let coupling = self.spectrum.coupling(&rotated.iter().map(linalg::diagonal).collect_vec());
+        per_mode(&self.sizes, |k| {
+            let mut image =
+                faer::zip!(&rotated[k], &self.multipliers[k]).map(|faer::unzip!(x, m)| x * (m + sigma[k]));
+            coupling[k].iter().enumerate().for_each(|(a, value)| image[(a, a)] += value);
+            linalg::congruence(self.eigen[k].vectors.as_ref(), &image)
+        })
+    }
+
+    /// The vectors v_r of each mode, to a relative accuracy of `tolerance` in M_k.
+    pub fn terms(&self, tolerance: f64) -> Vec<Vec<Vec<f64>>> {
+        self.multipliers.iter().map(|multiplier| linalg::low_rank_root(multiplier, tolerance)).collect()
+    }
+
+    /// The Hessian on a support, from some leading `terms`.
+    pub fn restrict(&'a self, support: &'a Support, terms: &[Vec<Vec<f64>>]) -> Restricted<'a> {
+        let of_mode = |k: usize| {
+            let mut remainder = linalg::diagonal(&self.multipliers[k]);
+            terms[k].iter().for_each(|v| remainder.iter_mut().zip(v).for_each(|(left, v)| *left -= v * v));
+            let sandwiches = terms[k].iter().map(|v| self.eigen[k].with_values(v)).collect();
+            Mode { sandwiches, remainder, rows: self.eigen[k].vectors.transpose().to_owned() }
+        };
+        Restricted { hessian: self, support, modes: per_mode(&self.sizes, of_mode) }
+    }
+
+    /// Solves (H + σ) u = `side` on a support by Cholesky, refining with the exact Hessian until the error is `small`.
+    pub fn solve(
+        &self,
+        support: &Support,
+        sigma: &[f64],
+        side: Vec<f64>,
+        small: impl Fn(&[f64]) -> bool,
+    ) -> Option<Vec<f64>> {
+        let factorise = |ridge: f64| {
+            let mut matrix = self.assemble(support, sigma);
+            (0..matrix.nrows()).for_each(|e| matrix[(e, e)] *= 1.0 + ridge);
+            linalg::cholesky(matrix)
+        };
+        let root = [1e-14, 1e-10].into_iter().find_map(factorise)?;
+        let precondition = |residual: &[f64]| {
+            let mut x = residual.to_vec();
+            linalg::solve_cholesky(&root, &mut x);
+            x
+        };
+        let apply = |u: &[f64]| support.gather(&self.apply(&support.scatter(u), sigma));
+        Some(linalg::conjugate_gradients(side, apply, precondition, small, 5).0)
+    }
+
+    /// The lower triangle of the Hessian on a support, plus σ_k times the identity, as a dense matrix.
+    fn assemble(&self, support: &Support, sigma: &[f64]) -> Matrix {
+        let (counts, terms) = (support.counts(), self.terms(1e-13));
+        let starts =
+            counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect_vec();
+        let total = counts.iter().sum();
+        let mut matrix = Mat::zeros(total, total);
+        let mut features = Vec::new();
+        for (k, entries) in support.entries.iter().enumerate() {
+            let (start, count, u) = (starts[k], counts[k], &self.eigen[k].vectors);
+            for group in terms[k].chunks(GROUP) {
+                let sandwiches = group.iter().map(|v| self.eigen[k].with_values(v)).collect_vec();
+                add_sandwiches(&sandwiches, entries, matrix.submatrix_mut(start, start, count, count));
+            }
+            for (e, &(i, j)) in (start..).zip(entries) {
+                matrix[(e, e)] += sigma[k] * support.weight(k, i, j);
+            }
+            // How each coordinate moves the mean of each exponential in the spectrum's sum.
+            let rises = Mat::from_fn(count, u.ncols(), |e, a| {
+                let (i, j) = entries[e];
+                support.weight(k, i, j) * u[(i, a)] * u[(j, a)]
+            });
+            features.push(linalg::product(rises.as_ref(), self.spectrum.decay(k).as_ref()));
+            for l in 0..k {
+                let weights = self.spectrum.square_weights_without(&[k, l]);
+                let weighted =
+                    Mat::from_fn(weights.len(), counts[l], |r, e| weights[r] * features[l][(e, r)]);
+                let block = linalg::product(features[k].as_ref(), weighted.as_ref());
+                matrix.submatrix_mut(start, starts[l], count, counts[l]).copy_from(block);
+            }
+        }
+        matrix
+    }
+}
+
+/// How many V_r are interleaved while assembling, so that one cache line serves them all.
+const GROUP: usize = 8;
+
+/// Adds Σ_r (V_r\[i,k\] V_r\[j,l\] + V_r\[i,l\] V_r\[j,k\]), weighted, for each pair of entries (i, j) and (k, l).
+fn add_sandwiches(sandwiches: &[Matrix], entries: &[(usize, usize)], block: faer::MatMut<'_, f64>) {
+    use rayon::prelude::*;
+    let d = sandwiches[0].nrows();
+    let interleave =
+        |at: usize| std::array::from_fn(|r| sandwiches.get(r).map_or(0.0, |v| v[(at % d, at / d)]));
+    let table: Vec<[f64; GROUP]> = (0..d * d).map(interleave).collect();
+    block.par_col_iter_mut().zip(entries).enumerate().with_min_len(64).for_each(|(f, (column, &(k, l)))| {
+        let (at_k, at_l, weight) =
+            (&table[k * d..][..d], &table[l * d..][..d], multiplicity(k, l) / (2 * d) as f64);
+        vectorised!(for (out, &(i, j)) in column.iter_mut().zip(entries).skip(f) {
+            // A closure here may be left out of line, and so without the vector instructions.
+            let (ik, jl, il, jk, mut half) = (&at_k[i], &at_l[j], &at_l[i], &at_k[j], [0.0; 4]);
+            for r in 0..GROUP {
+                half[r % 4] += ik[r] * jl[r] + il[r] * jk[r];
+            }
+            *out += weight * multiplicity(i, j) * ((half[0] + half[2]) + (half[1] + half[3]));
+        });
+    });
+}
+
+/// An approximate Hessian on a sparse support, whose products cost d times the size of the support.
+pub(super) struct Restricted<'a> {
+    hessian: &'a Hessian<'a>,
+    support: &'a Support,
+    modes: Vec<Mode>,
+}
+
+struct Mode {
+    /// The V_r.
+    sandwiches: Vec<Matrix>,
+    /// What they leave of the diagonal of M_k. Keeping it keeps the shifts between modes free of curvature.
+    remainder: Vec<f64>,
+    /// Uᵀ, whose columns are the rows of U.
+    rows: Matrix,
+}
+
+impl Restricted<'_> {
+    pub fn apply(&self, step: &[f64]) -> Vec<f64> {
+        let (sizes, entries) = (&self.hessian.sizes, &self.support.entries);
+        let steps = split(step, &self.support.counts());
+        let exact = sizes.len() == 1;
+        let rises = per_mode(sizes, |k| self.modes[k].rises(if exact { &[] } else { &entries[k] }, steps[k]));
+        let coupling = self.hessian.spectrum.coupling(&rises);
+        let of_mode = |k: usize| {
+            let (mode, mut image) = (&self.modes[k], vec![0.0; entries[k].len()]);
+            mode.sandwiches.iter().for_each(|v| add_sandwich(v, &entries[k], steps[k], &mut image));
+            if !exact {
+                let diagonal =
+                    izip!(&coupling[k], &mode.remainder, &rises[k]).map(|(c, left, rise)| c + left * rise);
+                mode.add_diagonal(&diagonal.collect_vec(), &entries[k], &mut image);
+            }
+            image
+                .iter_mut()
+                .zip(&entries[k])
+                .for_each(|(value, &(i, j))| *value *= self.support.weight(k, i, j));
+            image
+        };
+        per_mode(sizes, of_mode).concat()
+    }
+
+    /// The diagonal, without the coupling between modes.
+    pub fn diagonal(&self) -> Vec<f64> {
+        let entry = |(k, i, j): (usize, usize, usize)| {
+            let term = |v: &Matrix| v[(i, i)] * v[(j, j)] + if i == j { 0.0 } else { v[(i, j)] * v[(i, j)] };
+            self.support.weight(k, i, j) * self.modes[k].sandwiches.iter().map(term).sum::<f64>()
+        };
+        self.support.iter().map(entry).collect()
+    }
+}
+
+impl Mode {
+    /// The diagonal of Uᵀ Δ U: how the eigenvalues move.
+    fn rises(&self, entries: &[(usize, usize)], step: &[f64]) -> Vec<f64> {
+        let (mut rises, mut sum) = (vec![0.0; self.rows.nrows()], vec![0.0; self.rows.nrows()]);
+        for (&(i, j), value) in entries.iter().zip(step).rev() {
+            axpy(multiplicity(i, j) * value, self.rows.col_as_slice(i), &mut sum);
+            // Going backwards, the diagonal entry ends a column.
+            if i == j {
+                izip!(&mut rises, &mut sum, self.rows.col_as_slice(j))
+                    .for_each(|(rise, sum, u)| *rise += u * std::mem::take(sum));
+            }
+        }
+        rises
+    }
+
+    /// Adds the entries of U diag(values) Uᵀ.
+    fn add_diagonal(&self, values: &[f64], entries: &[(usize, usize)], image: &mut [f64]) {
+        let mut weighted = vec![0.0; values.len()];
+        for (out, &(i, j)) in image.iter_mut().zip(entries) {
+            if i == j {
+                izip!(&mut weighted, values, self.rows.col_as_slice(j))
+                    .for_each(|(out, value, u)| *out = value * u);
+            }
+            *out += dot(self.rows.col_as_slice(i), &weighted);
+        }
+    }
+}
+
+/// Adds the entries of V Δ V, for the Δ that has `step` at the same entries.
+fn add_sandwich(v: &Matrix, entries: &[(usize, usize)], step: &[f64], image: &mut [f64]) {
+    const LANES: usize = 16;
+    let d = v.nrows();
+    // (V Δ V)[i,j] = Σ_a V[a,i] (V Δ)[j,a]. Taking LANES columns j of V at a time keeps Δ V[:, j] in cache.
+    let (mut across, mut product) = (vec![[0.0; LANES]; d], vec![[0.0; LANES]; d]);
+    let (mut column, mut done) = (vec![0.0; d], 0);
+    for first in (0..d).step_by(LANES) {
+        let width = LANES.min(d - first);
+        across
+            .iter_mut()
+            .enumerate()
+            .for_each(|(a, row)| row[..width].copy_from_slice(&v.col_as_slice(a)[first..][..width]));
+        product.fill([0.0; LANES]);
+        vectorised!({
+            let mut own = [0.0; LANES];
+            for (&(i, j), &value) in entries.iter().zip(step).rev() {
+                own.iter_mut().zip(&across[i]).for_each(|(sum, x)| *sum += value * x);
+                if i == j {
+                    product[j].iter_mut().zip(&mut own).for_each(|(sum, own)| *sum += std::mem::take(own));
+                } else {
+                    product[i].iter_mut().zip(&across[j]).for_each(|(sum, x)| *sum += value * x);
+                }
+            }
+        });
+        while let Some(&(i, j)) = entries.get(done).filter(|&&(_, j)| j < first + width) {
+            if i == j {
+                column.iter_mut().zip(&product).for_each(|(out, row)| *out = row[j - first]);
+            }
+            image[done] += dot(v.col_as_slice(i), &column);
+            done += 1;
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! One estimator over a source, with a result for each group.
+
+use std::sync::Arc;
+
+use datafusion::arrow::compute::concat_batches;
+use datafusion::common::config_err;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::prelude::SessionContext;
+use futures::{StreamExt, TryStreamExt, stream};
+use kronfusion_core::{Method, Part, Returns, message};
+use kronfusion_udfs::execution::fail;
+use kronfusion_udfs::expr_fn;
+use serde_json::{Map, Value};
+
+use super::Models;
+use crate::input::{Input, Selected, Table};
+use crate::keys::sorted_by_keys;
+use crate::sources::Source;
+
+/// A result up to this size is put in the order of its keys. A larger one is streamed as it comes.
+const SORTED_BYTES: usize = 64 << 20;
+
+/// The input's keys, and then the `model` or the `grams` of each group.
+pub async fn estimate(
+    ctx: &SessionContext,
+    source: &dyn Source,
+    input: &Input,
+    (method, options): (Method, Map<String, Value>),
+    start: Option<&Models>,
+) -> Result<SendableRecordBatchStream> {
+    let name = if method.estimator().returns() == Returns::Statistics { "grams" } else { "model" };
+    if input.keys.iter().any(|key| key == name) {
+        return config_err!(
+            "the result's own column is named {name}, so it cannot group by one of that name; use SQL"
+        );
+    }
+    if let Some(subsampling) = source.subsampling() {
+        ctx.state_ref().write().config_mut().set_extension(Arc::new(subsampling));
+    }
+    let Selected { mut frame, samples, keys, sources } =
+        input.select(ctx, &Table::of(source, false)?).await?;
+    let mut arguments = vec![samples];
+    if let Some(models) = start {
+        // Where an iteration starts does not change where it ends, so one model will do for all groups.
+        let own = if models.is_one() { Vec::new() } else { models.keys.clone() };
+        if !own.is_empty() && own != input.keys {
+            let cause = format!("{models} has a model for each {}", own.join(","));
+            return fail(
+                DataFusionError::Execution,
+                message![cause; "give the same to ", Part::setting("group_by")],
+            );
+        }
+        let model;
+        (frame, model) = models.attach(ctx, frame, own.iter().zip(keys.clone()).collect())?;
+        arguments.push(model);
+    }
+    let call = expr_fn::estimate_with(method, arguments, options.into()).alias(name);
+    let results = frame.aggregate(keys, vec![call])?.execute_stream().await?;
+    in_key_order(results).await.map_err(|error| source.locate(error, input, &sources))
+}
+
+/// Sorts a result of moderate size by all its columns but the last.
+async fn in_key_order(mut batches: SendableRecordBatchStream) -> Result<SendableRecordBatchStream> {
+    let (schema, mut held, mut bytes) = (batches.schema(), Vec::new(), 0);
+    while bytes <= SORTED_BYTES {
+        let Some(batch) = batches.try_next().await? else {
+            if let keys @ 1.. = schema.fields().len() - 1 {
+                held = vec![sorted_by_keys(&concat_batches(&schema, &std::mem::take(&mut held))?, keys)?];
+            }
+            return Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream::iter(held).map(Ok))));
+        };
+        bytes += batch.get_array_memory_size();
+        held.push(batch);
+    }
+    Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream::iter(held).map(Ok).chain(batches))))
+}
