@@ -43,7 +43,7 @@ pub fn precision(model: &Model) -> Matrix {
     let terms =
         model.dense_factors().iter().enumerate().map(|(mode, factor)| lifted(model.shape(), mode, factor));
     if model.kind() == Kind::Product {
-        kronecker(model.dense_factors())
+        kronecker(&model.dense_factors())
     } else {
         terms.reduce(|a, b| a + b).unwrap()
     }

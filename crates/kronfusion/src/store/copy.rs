@@ -14,6 +14,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit}
 use datafusion::prelude::SessionContext;
 use itertools::Itertools;
 use url::Url;
+use walkdir::WalkDir;
 
 use super::faults::exists;
 use super::publish::{earlier, files_below, rename};
@@ -45,6 +46,7 @@ pub(crate) async fn copy(
     copy.options.insert("single_file_output".into(), one_file.to_string());
     let count =
         ctx.execute_logical_plan(LogicalPlan::Copy(with_named_nulls(ctx, copy)?)).await?.collect().await?;
+    folder.iter().try_for_each(|_| rename_null_partitions(&staged))?;
     match folder.filter(|folder| !folder.keys.is_empty() && folder.path.exists()) {
         Some(folder) => folder.replace_partitions(&staged)?,
         None => output.publish(&staged).await?,
@@ -52,7 +54,22 @@ pub(crate) async fn copy(
     Ok(count)
 }
 
-/// DataFusion files a NULL key under 0 or under the empty string. Every reader knows Hive's name for it.
+/// The name that every reader knows for a NULL key. DataFusion refuses to write it, so folders get it afterwards.
+const HIVE_NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+const STAND_IN: &str = "__KRONFUSION_NULL_PARTITION__";
+
+fn rename_null_partitions(staged: &Path) -> std::io::Result<()> {
+    // A folder is renamed after all that is in it.
+    for entry in WalkDir::new(staged).contents_first(true).into_iter().collect_vec() {
+        let entry = entry?;
+        if let Some(key) = entry.file_name().to_str().and_then(|name| name.strip_suffix(STAND_IN)) {
+            fs::rename(entry.path(), entry.path().with_file_name(format!("{key}{HIVE_NULL}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// DataFusion would file a NULL key under 0 or under the empty string.
 fn with_named_nulls(ctx: &SessionContext, mut copy: CopyTo) -> Result<CopyTo> {
     let kept = copy.options.get("execution.keep_partition_by_columns").map(|keep| keep.trim() == "true");
     // A key that is also written to the files is read from there, and must keep its type.
@@ -62,11 +79,8 @@ fn with_named_nulls(ctx: &SessionContext, mut copy: CopyTo) -> Result<CopyTo> {
         return Ok(copy);
     }
     let named = |column: Column| match copy.partition_by.contains(&column.name) {
-        true => coalesce(vec![
-            cast(Expr::Column(column.clone()), DataType::Utf8),
-            lit("__HIVE_DEFAULT_PARTITION__"),
-        ])
-        .alias(column.name),
+        true => coalesce(vec![cast(Expr::Column(column.clone()), DataType::Utf8), lit(STAND_IN)])
+            .alias(column.name),
         false => Expr::Column(column),
     };
     let columns = copy.input.schema().columns().into_iter().map(named).collect_vec();
