@@ -22,7 +22,7 @@ fn fit_prints_a_summary_and_writes_the_model() {
     let stored = &scratch.sql("SELECT model FROM 'model.parquet'")[0]["model"];
     assert_eq!(
         (&stored["version"], &stored["kind"], &stored["n"]),
-        (&json!(1), &json!("product"), &json!(400))
+        (&json!(2), &json!("product"), &json!(400))
     );
     for threads in [1, 3] {
         assert_close(

@@ -35,7 +35,7 @@ async fn register_keeps_the_context_and_works_on_every_source() {
     kronfusion::register(&ctx);
     assert_eq!(
         (ctx.state().session_id(), ctx.copied_config().batch_size(), ctx.state().physical_optimizers().len()),
-        (&*id, 11, rules + 2)
+        (&*id, 11, rules + 3)
     );
 
     scratch.write("samples.parquet", &batch, 64);

@@ -164,7 +164,7 @@ fn a_long_table_names_the_sample_at_fault() {
     scratch.fails(
         1,
         &format!("grams long.parquet {flags} --where \"NOT ({cell})\""),
-        &["trial = t7 lacks cell [2, 2]"],
+        &["trial = t7 lacks cell [side = right, lag = -5]"],
     );
     copy(&scratch, &format!("SELECT * FROM 'long.parquet' WHERE {cell}"), "extra.parquet");
     scratch.fails(

@@ -4,6 +4,7 @@ mod batch;
 mod cluster;
 mod command_line;
 mod embedding;
+mod faults;
 mod layouts;
 mod manual;
 mod servers;

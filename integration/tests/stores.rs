@@ -119,3 +119,82 @@ fn a_public_bucket_is_read_anonymously_and_over_http() {
         1200
     );
 }
+
+#[test]
+fn the_last_write_survives_a_reset_and_a_key_that_may_not_be_looked_for() {
+    let (mut scratch, runtime, address) = bucket(false);
+    let writes = Arc::new(AtomicUsize::new(0));
+    let fault = move |_, head: &str| match head {
+        _ if head.starts_with("HEAD /lab/out.parquet") => Some(Fault::Status("403 Forbidden")),
+        _ if head.contains("if-none-match") && writes.fetch_add(1, Relaxed) < 2 => Some(Fault::Reset),
+        _ => None,
+    };
+    scratch.environment = s3_environment(runtime.block_on(servers::proxy(address, fault)), SECRET);
+    scratch.ok("grams s3://lab/eeg/day=2 -o s3://lab/out.parquet");
+    scratch.fails(1, "grams s3://lab/eeg -o s3://lab/out.parquet", &["exists already"]);
+    assert_eq!(scratch.json("grams store/lab/out.parquet")[0]["grams"]["n"], 70);
+}
+
+#[test]
+fn a_glob_lists_only_what_it_can_match_and_a_log_above_it_is_seen() {
+    let (mut scratch, runtime, address) = bucket(false);
+    let is_wide = |head: &str| {
+        head.contains("list-type") && (!head.contains("prefix=") || head.contains("prefix=eeg%2F "))
+    };
+    let fault = move |_, head: &str| is_wide(head).then_some(Fault::Status("400 Bad Request"));
+    scratch.environment = s3_environment(runtime.block_on(servers::proxy(address, fault)), SECRET);
+    assert_eq!(scratch.json("grams 's3://lab/ee*/day=2'")[0]["grams"]["n"], 70);
+    std::fs::write(scratch.path("store/lab/eeg/_delta_log/0.json"), "{}").unwrap();
+    for path in ["eeg/day=2/", "eeg/day=2/a.parquet", "eeg/day*/b.parquet", "ee*/day=2"] {
+        scratch.fails(1, &format!("grams 's3://lab/{path}'"), &["Delta"]);
+    }
+}
+
+#[test]
+fn a_url_keeps_its_escaped_slashes_and_needs_no_head() {
+    let (scratch, runtime, address) = bucket(true);
+    let fault = |_, head: &str| {
+        (!head.starts_with("GET /lab/eeg%2Fday=2/a.parquet ")).then_some(Fault::Status("405 No"))
+    };
+    let address = runtime.block_on(servers::proxy(address, fault));
+    assert_eq!(
+        scratch.json(&format!("grams http://{address}/lab/eeg%2Fday=2/a.parquet"))[0]["grams"]["n"],
+        40
+    );
+}
+
+#[test]
+fn a_redirect_does_not_lead_a_worker_out_of_what_it_may_read() {
+    use kronfusion_cluster::{Cluster, Token, Worker};
+    let (_scratch, runtime, address) = bucket(true);
+    let moved = format!("302 Found\r\nlocation: http://{address}/lab/eeg/day=2/a.parquet").leak();
+    let front = runtime.block_on(servers::proxy(address, |_, _: &str| Some(Fault::Status(moved))));
+    let count = |allowed: Vec<String>| {
+        runtime.block_on(async {
+            let token = Token::new("a long random secret").unwrap();
+            let worker =
+                Worker::new(kronfusion::session(), token.clone(), &allowed)?.listen("127.0.0.1:0")?;
+            let ctx = kronfusion::session();
+            Cluster::at(&[worker.url()], token)?.attach(&ctx);
+            tokio::spawn(worker.serve());
+            ctx.sql(&format!("SELECT sum(id) FROM 'http://{front}/open/a.parquet'")).await?.collect().await
+        })
+    };
+    let refusal = count(vec![format!("http://{front}/open")]).unwrap_err().to_string();
+    assert!(refusal.contains("redirects") && refusal.contains("--allow"), "{refusal}");
+    assert!(count(vec![format!("http://{front}/open"), format!("http://{address}/lab")]).is_ok());
+}
+
+#[test]
+fn settings_that_no_request_can_hold_are_named_and_never_quoted() {
+    let (mut scratch, _runtime, address) = bucket(false);
+    scratch.environment = s3_environment(address, &format!("{SECRET}\n"));
+    scratch.ok("grams s3://lab/eeg/day=2");
+    for (name, value) in
+        [("AWS_ENDPOINT_URL", address.to_string()), ("AWS_SESSION_TOKEN", "hidden\nwords".into())]
+    {
+        scratch.environment = s3_environment(address, SECRET);
+        scratch.environment.push((name, value));
+        assert!(!scratch.fails(1, "grams s3://lab/eeg", &[name]).contains("hidden"));
+    }
+}

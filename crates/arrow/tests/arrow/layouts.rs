@@ -178,7 +178,7 @@ fn bytes_are_npy_files_or_raw_values() {
         read(&raw, NONE, Hints { dtype: parse_dtype("f64").ok(), ..shaped(Order::C) }).unwrap()[0].2,
         SAMPLE
     );
-    assert!(read(&raw, NONE, Hints::default()).unwrap_err().to_string().contains("--dtype"));
+    assert!(read(&raw, NONE, Hints::default()).unwrap_err().to_string().contains("dtype"));
     for (file, cause) in [
         (npy("|O", "False", "(1,)", [0]), "not plain real numbers"),
         (npy("<f8", "False", "(99999, 9999)", [0]), "has 1 bytes"),
@@ -226,9 +226,11 @@ fn stacked_columns_become_the_first_mode() {
             .unwrap()
             .read(columns)
             .unwrap();
+        let mut tensors = tensors;
+        let dropped = tensors.keep_complete(Missing::Drop).unwrap();
         let run = &tensors.runs[0];
         assert_eq!(
-            (run.axes.shape().to_string(), &run.rows[..], run.samples.to_f64(), &tensors.holes[..]),
+            (run.axes.shape().to_string(), &run.rows[..], run.samples.to_f64(), &dropped.runs[0].rows[..]),
             (shape.into(), &[0][..], SAMPLE.to_vec(), &[2][..])
         );
     }

@@ -40,8 +40,11 @@ pub fn lifted(shape: &Shape, mode: usize, matrix: &Matrix) -> Matrix {
 }
 
 pub fn precision(model: &Model) -> Matrix {
-    let terms =
-        model.dense_factors().iter().enumerate().map(|(mode, factor)| lifted(model.shape(), mode, factor));
+    let terms = model
+        .dense_factors()
+        .into_iter()
+        .enumerate()
+        .map(|(mode, factor)| lifted(model.shape(), mode, &factor));
     if model.kind() == Kind::Product {
         kronecker(&model.dense_factors())
     } else {

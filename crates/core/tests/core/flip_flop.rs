@@ -337,6 +337,6 @@ fn notes_say_when_samples_are_few_and_when_index_means_dominate() {
     assert!(fit(&Data::new(&[5, 6], 500, 1, 18).samples(), json!({})).notes.is_empty());
     let banded =
         Data::new(&[20, 21, 4], 1, 1, 19).map(|_, cell, value| value + 30.0 * (cell % 4) as f64).samples();
-    assert!(fit(&banded, json!({})).notes.iter().any(|note| note.contains("--mean 3")));
+    assert!(fit(&banded, json!({})).notes.iter().any(|note| note.contains("mean: [3]")));
     assert!(!fit(&banded, json!({"mean": [3]})).notes.iter().any(|note| note.contains("--mean")));
 }

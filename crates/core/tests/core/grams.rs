@@ -130,5 +130,5 @@ fn squares_that_overflow_are_refused() {
     let mut accumulator = GramAccumulator::new(data.shape.clone().into(), None).unwrap();
     accumulator.push(&data.samples()).unwrap();
     assert!(accumulator.finish().unwrap_err().to_string().contains("overflow"));
-    assert!(flip_flop(&data.samples(), &Options::default()).unwrap_err().to_string().contains("overflow"));
+    assert!(flip_flop(&data.samples(), &Options::default()).unwrap().model.unwrap_err().contains("overflow"));
 }

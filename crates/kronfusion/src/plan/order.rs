@@ -68,17 +68,9 @@ impl InFileOrder {
         let is_ours =
             |node: &Plan| Ok(node.is::<TensorScanExec>() || self.streams && node.is::<StreamingTableExec>());
         if !(depends_on_order(node) && node.exists(is_ours)?) {
-            let inputs = node.children().into_iter().map(|input| self.rewrite(input)).try_collect()?;
-            return replace_children_if_necessary(Arc::clone(node), inputs);
+            return self.with_inputs(node, Self::rewrite);
         }
-        let ordered = self.with_ordered_inputs(node)?;
-        // What stands above was planned for these partitions.
-        let partitioning = match node.output_partitioning().clone() {
-            one if one.partition_count() == 1 => return Ok(ordered),
-            hash @ Partitioning::Hash(..) => hash,
-            other => Partitioning::RoundRobinBatch(other.partition_count()),
-        };
-        Ok(Arc::new(RepartitionExec::try_new(ordered, partitioning)?))
+        partitioned_as(node, self.with_ordered_inputs(node)?)
     }
 
     /// One partition with the rows of a plan, in an order that is the same every time.
@@ -113,16 +105,34 @@ impl InFileOrder {
                 sorted,
             )?));
         }
-        let inputs = node.children().into_iter().map(|input| self.in_order(input)).try_collect()?;
-        let node = replace_children_if_necessary(Arc::clone(node), inputs)?;
-        Ok(match (node.output_partitioning().partition_count(), node.output_ordering()) {
-            (1, _) => node,
-            // What stands above may rely on a sort, and the branches of a union are in the order of their constants.
-            (_, Some(order)) => {
-                sorted(Wrapper::around(Arc::clone(&node), OneStream { numbered: false }), order.clone(), None)
-            }
-            (_, None) => Wrapper::around(node, OneStream { numbered: false }),
-        })
+        let node = self.with_inputs(node, Self::in_order)?;
+        let is_one = node.output_partitioning().partition_count() == 1;
+        Ok(if is_one { node } else { Wrapper::around(node, OneStream { numbered: false }) })
+    }
+
+    /// A node with changed inputs, sorted again if that lost an order which it relies on.
+    ///
+    /// Each branch of a union is in the order of its constants, for one, but the branches in turn are not.
+    fn with_inputs(&self, node: &Plan, change: fn(&Self, &Plan) -> Result<Plan>) -> Result<Plan> {
+        let mut inputs = Vec::new();
+        for (input, required) in node.children().into_iter().zip(node.required_input_ordering()) {
+            let changed = change(self, input)?;
+            inputs.push(
+                match required.filter(|_| !Arc::ptr_eq(&changed, input)).map(|any| any.into_single()) {
+                    Some(order)
+                        if !changed
+                            .equivalence_properties()
+                            .ordering_satisfy_requirement(order.clone())? =>
+                    {
+                        let fetch = node.fetch().filter(|_| node.is::<SortPreservingMergeExec>());
+                        let sort = SortExec::new(order.into(), Arc::clone(input)).with_fetch(fetch);
+                        partitioned_as(&changed, self.with_ordered_inputs(&(Arc::new(sort) as Plan))?)?
+                    }
+                    _ => changed,
+                },
+            );
+        }
+        replace_children_if_necessary(Arc::clone(node), inputs)
     }
 
     /// The rows of a plan with their places as a last column. Only the scan need count them, if all else is a projection.
@@ -147,6 +157,16 @@ impl InFileOrder {
             ),
         }
     }
+}
+
+/// One partition of rows in the partitions of the `planned` node, which what stands above it expects.
+fn partitioned_as(planned: &Plan, rows: Plan) -> Result<Plan> {
+    let partitioning = match planned.output_partitioning().clone() {
+        one if one.partition_count() == 1 => return Ok(rows),
+        hash @ Partitioning::Hash(..) => hash,
+        other => Partitioning::RoundRobinBatch(other.partition_count()),
+    };
+    Ok(Arc::new(RepartitionExec::try_new(rows, partitioning)?))
 }
 
 fn depends_on_order(node: &Plan) -> bool {
