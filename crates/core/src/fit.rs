@@ -1,6 +1,6 @@
 //! What an estimator returns.
 
-use crate::{Axes, Centring, Error, Kind, Model, Result};
+use crate::{Axes, Centring, Error, Kind, Model, Penalty, Result};
 
 /// A model with the account of how it was fitted, or the reason why there is none.
 #[derive(Debug, Clone)]
@@ -17,7 +17,9 @@ pub struct Fit {
     pub dropped: u64,
     /// The structure of the mean; `None` for a model that was given, not fitted.
     pub centring: Option<Centring>,
-    /// The penalty of each mode, for a sparse model.
+    /// What the edges of a sparse model were charged for.
+    pub penalty: Option<Penalty>,
+    /// The size of that penalty in each mode, unless it is the count.
     pub rho: Option<Vec<f64>>,
     /// The shrinkage, for the flip-flop.
     pub shrinkage: Option<f64>,
@@ -29,7 +31,7 @@ pub struct Fit {
     pub iterations: u64,
     /// Scans of the table.
     pub passes: u64,
-    /// The penalties that were tried, where one was chosen.
+    /// The graphs that were tried, where one was chosen.
     pub path: Vec<PathPoint>,
     /// What a reader of the result should know.
     pub notes: Vec<String>,
@@ -37,10 +39,10 @@ pub struct Fit {
     pub model: Result<Model, String>,
 }
 
-/// One penalty on a path.
+/// One graph of a search, or of a path of penalties.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PathPoint {
-    /// The penalty of each mode.
+    /// The penalty of each mode; empty where edges are counted.
     pub rho: Vec<f64>,
     /// The edges in each mode.
     pub edges: Vec<usize>,
@@ -65,6 +67,7 @@ impl Fit {
             n: 0,
             dropped: 0,
             centring: None,
+            penalty: None,
             rho: None,
             shrinkage: None,
             converged: false,

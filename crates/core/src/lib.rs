@@ -53,7 +53,7 @@ pub use linalg::{Matrix, flatten, square_matrix};
 pub use mean::Centring;
 pub use message::{Message, Part, Place, Plain, Wording};
 pub use model::{Edge, Factor, Kind, Model, Norm};
-pub use options::{Missing, OptionSpec, Options, parse_labels};
+pub use options::{Missing, OptionSpec, Options, Penalty, parse_labels};
 pub use passes::{Accumulator, Gaps, GramAccumulator, Request, State};
 pub use samples::{Samples, Width};
 pub use shape::{MAX_CELLS, MAX_ORDER, Shape};

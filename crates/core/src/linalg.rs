@@ -319,18 +319,19 @@ pub(crate) fn mean(values: &[f64]) -> f64 {
 
 /// Solves A x = b by preconditioned conjugate gradients, from zero.
 ///
-/// Returns x and the steps taken, which are `None` if `limit` came before the residual was `small`.
+/// Returns x and the steps taken, which are `None` if `limit` came before the residual was `small`. That is
+/// also told rᵀ P r before the last step, over xᵀ A x. If P ≥ A⁻¹, this bounds the squared relative error of x.
 pub(crate) fn conjugate_gradients(
     mut residual: Vec<f64>,
     apply: impl Fn(&[f64]) -> Vec<f64>,
     precondition: impl Fn(&[f64]) -> Vec<f64>,
-    small: impl Fn(&[f64]) -> bool,
+    small: impl Fn(&[f64], f64) -> bool,
     limit: usize,
 ) -> (Vec<f64>, Option<usize>) {
     let mut x = vec![0.0; residual.len()];
-    let (mut direction, mut energy) = (x.clone(), 1.0);
+    let (mut direction, mut energy, mut gained) = (x.clone(), 1.0, 0.0);
     for steps in 0..=limit {
-        if small(&residual) {
+        if small(&residual, energy / gained) {
             return (x, Some(steps));
         }
         let mut next = precondition(&residual);
@@ -345,6 +346,7 @@ pub(crate) fn conjugate_gradients(
         if !(length.is_finite() && length > 0.0) {
             break;
         }
+        gained += length * energy;
         axpy(length, &direction, &mut x);
         axpy(-length, &image, &mut residual);
     }

@@ -45,6 +45,8 @@ struct Section {
     notes: Vec<String>,
     modes: Vec<ModeSection>,
     path: Option<String>,
+    /// Whether that is a search for a graph, and no path of penalties.
+    is_search: bool,
 }
 
 struct ModeSection {
@@ -95,7 +97,14 @@ fn drawn_edges(size: usize) -> usize {
 fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
     let section = |Group { key, fit }: &Group| {
         let (key, facts, notes) = (key.clone(), summary::account(fit), fit.notes.clone());
-        Ok(Section { key, facts, notes, modes: Vec::new(), path: figures::path(fit)? })
+        Ok(Section {
+            key,
+            facts,
+            notes,
+            modes: Vec::new(),
+            path: figures::path(fit)?,
+            is_search: fit.rho.is_none(),
+        })
     };
     let mut sections = groups.iter().map(section).collect::<Drawn<Vec<_>>>()?;
     let models =

@@ -1,7 +1,7 @@
 //! Results in words.
 
 use itertools::Itertools;
-use kronfusion_core::{Axes, Centring, Fit, Grams, Model};
+use kronfusion_core::{Axes, Centring, Fit, Grams, Model, Penalty};
 
 /// The edges shown of each mode.
 const EDGES: usize = 5;
@@ -70,20 +70,38 @@ pub(crate) fn account(fit: &Fit) -> Vec<String> {
         ),
     };
     let mut lines = vec![format!("{method}: {samples}"), outcome];
-    let chosen = match fit.path.len() {
-        0 => String::new(),
-        tried => format!(", the best by BIC of {tried} on a path"),
-    };
-    let rho = fit.rho.iter().map(|rho| rho.iter().map(|&rho| significant(rho, 4)).join(","));
-    lines.extend(rho.map(|rho| format!("rho {rho}{chosen}")));
+    lines.extend(fit.penalty.map(|penalty| choice(fit, penalty)));
     lines.extend(fit.shrinkage.filter(|&weight| weight > 0.0).map(|weight| format!("shrinkage {weight}")));
     lines
+}
+
+/// How the graph of a sparse model was chosen.
+fn choice(fit: &Fit, penalty: Penalty) -> String {
+    let rho = fit.rho.iter().flatten().map(|&rho| significant(rho, 4)).join(",");
+    match (penalty, fit.path.len()) {
+        (Penalty::Count, 0) => {
+            "graph: the strongest edges, as many as were asked for; they are not shrunk".into()
+        }
+        (Penalty::Count, _) => {
+            "graph: chosen by BIC, in a search that adds and drops edges; they are not shrunk".into()
+        }
+        (_, 0) => format!("graph: {} at rho {rho}", penalty.name()),
+        (_, tried) => format!("graph: {} at rho {rho}, the best by BIC of {tried} on a path", penalty.name()),
+    }
 }
 
 pub(crate) fn mode_facts(fit: &Fit, model: &Model, mode: usize) -> String {
     let size = fit.axes.shape().sizes()[mode];
     let mut facts = vec![if size == 1 { "1 index".into() } else { format!("{size} indices") }];
-    facts.extend(fit.rho.is_some().then(|| plural(model.edge_counts()[mode], "edge")));
+    if fit.penalty.is_some() {
+        let alone = model.factors()[mode].linked().iter().filter(|&&linked| !linked).count();
+        facts.push(plural(model.edge_counts()[mode], "edge"));
+        facts.push(match alone {
+            0 => "no index without one".into(),
+            1 => "1 index without one".into(),
+            _ => format!("{alone} indices without one"),
+        });
+    }
     facts.extend(
         fit.expected_errors()
             .map(|errors| format!("expected Fisher-Rao error {:.2} under the model", errors[mode])),

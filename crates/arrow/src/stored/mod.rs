@@ -20,13 +20,12 @@ pub use self::outcome::outcomes;
 pub use self::state::{read_state, states};
 use crate::{Error, Result};
 
-/// The version of both formats.
-pub const VERSION: i64 = 1;
-
 /// A value that is kept as one row of a struct.
 pub trait Stored: Sized {
     /// What users call it.
     const NAME: &str;
+    /// The version of its format that is written. Every earlier one is read.
+    const VERSION: i64 = 1;
     /// Members that tell its struct from others.
     const MARKS: &[&str];
 
@@ -64,12 +63,13 @@ pub trait Stored: Sized {
             array.data_type()
         );
         let record = Record::new(array, row);
-        let version = record.optional::<i64>("version")?.unwrap_or(VERSION);
+        let version = record.optional::<i64>("version")?.unwrap_or(1);
         ensure!(
-            version <= VERSION,
+            version <= Self::VERSION,
             Input,
-            "{} of format version {version} cannot be read by this release, which knows version {VERSION}; upgrade kronfusion",
-            Self::NAME
+            "{} of format version {version} cannot be read by this release, which knows version {}; upgrade kronfusion",
+            Self::NAME,
+            Self::VERSION
         );
         let value = if version < 1 {
             Err(Error::input(format!("version is {version}")))
@@ -82,10 +82,10 @@ pub trait Stored: Sized {
     }
 }
 
-impl<T> Members<'_, T> {
+impl<T: Stored> Members<'_, T> {
     /// The members that say what the samples were.
     fn axes(self, axes: impl Fn(&T) -> &Axes) -> Self {
-        self.add("version", |_| Some(VERSION))
+        self.add("version", |_| Some(T::VERSION))
             .add("shape", |row| Some(axes(row).shape().sizes().iter().map(|&d| d as i64).collect_vec()))
             .add("mode_names", |row| axes(row).names().map(<[_]>::to_vec))
             .add("labels", |row| axes(row).labels().map(<[_]>::to_vec))

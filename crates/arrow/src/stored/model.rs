@@ -1,13 +1,14 @@
 //! The `model` struct.
 
 use itertools::Itertools;
-use kronfusion_core::{Fit, Model, PathPoint, ensure, flatten};
+use kronfusion_core::{Fit, Model, PathPoint, Penalty, ensure, flatten};
 
 use super::{Members, Record, Stored};
-use crate::Result;
+use crate::{Error, Result};
 
 impl Stored for Fit {
     const NAME: &str = "a model";
+    const VERSION: i64 = 2;
     const MARKS: &[&str] = &["kind", "shape", "precision"];
 
     fn write(members: Members<'_, Self>) -> Members<'_, Self> {
@@ -39,6 +40,7 @@ impl Stored for Fit {
             .add("problem", |fit| fit.model.as_ref().err().cloned())
             .add("notes", |fit| Some(fit.notes.clone()))
             .add_list("path", |fit| &fit.path, PathPoint::write)
+            .add("penalty", |fit| fit.penalty.map(|penalty| penalty.name().to_owned()))
     }
 
     fn read(record: &Record<'_>) -> Result<Self> {
@@ -58,7 +60,13 @@ impl Stored for Fit {
             "rho does not fit shape {}",
             axes.shape()
         );
+        let named =
+            |name: String| Penalty::named(&name).ok_or_else(|| Error::input(format!("penalty is '{name}'")));
+        // Version 1 had only the lasso.
+        let penalty =
+            record.optional("penalty")?.map(named).transpose()?.or(rho.as_ref().map(|_| Penalty::Lasso));
         Ok(Self {
+            penalty,
             method: record.optional("method")?.unwrap_or_default(),
             n: record.count("n")?,
             dropped: record.count("dropped")?,
@@ -84,7 +92,7 @@ impl Stored for PathPoint {
 
     fn write(members: Members<'_, Self>) -> Members<'_, Self> {
         members
-            .add("rho", |point| Some(point.rho.clone()))
+            .add("rho", |point| Some(point.rho.clone()).filter(|rho| !rho.is_empty()))
             .add("edges", |point| Some(point.edges.iter().map(|&edges| edges as i64).collect_vec()))
             .add("score", |point| Some(point.score))
     }
@@ -92,6 +100,6 @@ impl Stored for PathPoint {
     fn read(record: &Record<'_>) -> Result<Self> {
         let edges =
             record.required::<Vec<i64>>("edges")?.into_iter().map(|edges| edges.max(0) as usize).collect();
-        Ok(Self { rho: record.required("rho")?, edges, score: record.required("score")? })
+        Ok(Self { rho: record.optional("rho")?.unwrap_or_default(), edges, score: record.required("score")? })
     }
 }

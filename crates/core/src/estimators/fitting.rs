@@ -146,9 +146,13 @@ impl Fitting {
         Ok(fit)
     }
 
-    /// Records how the penalty of a sparse model was chosen.
+    /// Records how the graph of a sparse model was chosen.
     pub fn record(&mut self, choice: crate::solvers::sparse::Choice) {
-        (self.fit.rho, self.fit.path) = (Some(choice.rho), choice.path);
+        (self.fit.rho, self.fit.path) = (Some(choice.rho).filter(|rho| !rho.is_empty()), choice.path);
+        if matches!(self.options.sparsity, crate::options::Sparsity::Edges(_)) {
+            // No score chose among the graphs that were tried.
+            self.fit.path.clear();
+        }
         choice.note.iter().for_each(|note| self.note(note));
     }
 }

@@ -29,7 +29,8 @@ async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
     let Fitting { options, job, scans, start, fit, .. } = fitting;
     let start = start.as_ref().map(|start| start.aligned_to(&sampled.axes)).transpose()?;
     let mut solver = FlipFlop::new(&sampled, options, scans, job, true)?;
-    let mut iterate = solver.begin(solver.inverse(), start.as_deref()).await?;
+    let start = start.map(|start| start.whitener().map(|whitener| whitener.roots().to_vec())).transpose()?;
+    let mut iterate = solver.begin(solver.inverse(), start).await?;
     solver.converge(&mut iterate, options.tol).await?;
     fit.iterations = iterate.steps() as u64;
     let solution = solver.finish(&mut iterate).await?;

@@ -3,7 +3,7 @@
 use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
 use crate::options::table::{LABELS, MEAN, MISSING, TOL};
 use crate::solvers::sparse::{self, Choice, Family, Solved};
-use crate::{Fit, Grams, Job, Kind, Options, PathPoint, Result};
+use crate::{Fit, Grams, Job, Kind, Options, PathPoint, Penalty, Result};
 
 pub(super) static ESTIMATOR: Estimator = Estimator {
     name: "teralasso_path",
@@ -26,14 +26,14 @@ pub fn teralasso_path(grams: &Grams, options: &Options, job: &Job) -> Result<Vec
 }
 
 fn fits(fitting: &mut Fitting) -> Result<Vec<Fit>> {
-    fitting.fit.method = Method::TeraLasso.name().into();
+    (fitting.fit.method, fitting.fit.penalty) = (Method::TeraLasso.name().into(), Some(Penalty::Lasso));
     let (grams, tol, job) = (fitting.grams_for_a_model()?, fitting.options.tol, fitting.job.clone());
     let mut fits = Vec::new();
     let mut keep = |point: &PathPoint, solved: &Solved| {
         fitting.record(Choice { rho: point.rho.clone(), path: vec![point.clone()], note: None });
-        let solution = super::teralasso::sum_model(fitting, &grams, solved);
+        let solution = super::teralasso::sum_model(fitting, &grams, &solved.estimate());
         fitting.conclude(Kind::Sum, solution).map(|fit| fits.push(fit))
     };
-    Family::of_sum(&grams)?.walk(tol, Some(&mut keep), &job)?;
+    Family::of_sum(&grams, Penalty::Lasso)?.walk(tol, Some(&mut keep), &job)?;
     Ok(fits)
 }

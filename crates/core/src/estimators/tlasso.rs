@@ -1,7 +1,7 @@
 //! `tlasso`.
 
 use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
-use crate::options::table::{EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, RHO, TOL};
+use crate::options::table::{EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, PENALTY, RHO, TOL};
 use crate::solvers::flip_flop::FlipFlop;
 use crate::solvers::{self, sparse};
 use crate::{Fit, Job, Kind, Model, Options, Result, Samples};
@@ -9,10 +9,10 @@ use crate::{Fit, Job, Kind, Model, Options, Result, Samples};
 pub(super) static ESTIMATOR: Estimator = Estimator {
     name: "tlasso",
     summary: "A sparse product model that whitens the other modes",
-    description: "It runs the graphical lasso on each mode's correlations with the other modes whitened, in turn, \
-                  until nothing moves. `rho` is on the correlation scale.",
-    example: "SELECT tlasso(x, {rho: 0.05}) AS model FROM trials",
-    options: &[&RHO, &EDGES, &TOL, &MAX_ITERATIONS, &MEAN, &MISSING, &LABELS],
+    description: "It estimates each mode's graph from its correlations with the other modes whitened, in turn, until \
+                  nothing moves. `rho` is on the correlation scale.",
+    example: "SELECT tlasso(x) AS model FROM trials",
+    options: &[&PENALTY, &RHO, &EDGES, &TOL, &MAX_ITERATIONS, &MEAN, &MISSING, &LABELS],
     model: ModelArgument::None,
     reads: Reads::Samples,
     bytes: sparse::solver_bytes,
@@ -25,11 +25,11 @@ pub fn tlasso(samples: &Samples, options: &Options) -> Result<Fit> {
 }
 
 async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
+    fitting.fit.penalty = Some(fitting.options.penalty());
     let sampled = fitting.samples()?;
     let Fitting { options, job, scans, fit, .. } = fitting;
     let mut solver = FlipFlop::new(&sampled, options, scans, job, false)?;
-    let (mut iterate, choice) =
-        solvers::tlasso::solve(&mut solver, &sampled.axes, sampled.n, options, job).await?;
+    let (mut iterate, choice) = solvers::tlasso::solve(&mut solver, &sampled, options, job).await?;
     fit.iterations = iterate.steps() as u64;
     let solution = solver.finish(&mut iterate).await?;
     fitting.record(choice);

@@ -62,15 +62,46 @@ impl<T: Copy> PerMode<T> {
     }
 }
 
+/// What a sparse estimator charges for its edges.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Penalty {
+    /// A price for each edge, whatever its size. The model is the maximum-likelihood one on its graph.
+    Count,
+    /// The sum of their sizes, which shrinks them all.
+    Lasso,
+    /// The smoothly clipped absolute deviation, which leaves large edges unshrunk.
+    Scad,
+    /// The minimax concave penalty, which does the same.
+    Mcp,
+}
+
+impl Penalty {
+    /// Its name as an option and in a stored model.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Count => "count",
+            Self::Lasso => "lasso",
+            Self::Scad => "scad",
+            Self::Mcp => "mcp",
+        }
+    }
+
+    /// The penalty with this name.
+    pub fn named(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+}
+
 /// How sparse a model is to be.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) enum Sparsity {
-    /// The best on a path, by the BIC of the model refitted on its edges.
+    /// As BIC chooses.
     #[default]
     Chosen,
     /// As given.
     Rho(PerMode<f64>),
-    /// Whatever gives about this many edges.
+    /// This many edges: exactly if they are counted, and otherwise about.
     Edges(PerMode<usize>),
 }
 
@@ -93,6 +124,8 @@ pub struct Options {
     pub(crate) updates: Option<Updates>,
     /// How sparse a model is to be.
     pub(crate) sparsity: Sparsity,
+    /// The penalty, if one was named.
+    penalty: Option<Penalty>,
 }
 
 impl Default for Options {
@@ -106,6 +139,7 @@ impl Default for Options {
             shrinkage: 0.0,
             updates: None,
             sparsity: Sparsity::Chosen,
+            penalty: None,
         }
     }
 }
@@ -126,6 +160,11 @@ impl Options {
                 (spec.set)(&mut options, table::Given { name: spec.name, value })?;
             }
         }
+        ensure!(
+            options.penalty() != Penalty::Count || !matches!(options.sparsity, Sparsity::Rho(_)),
+            Option,
+            [Part::set("penalty", "count"), " has no ", Part::setting("rho"); "leave one out, or ask for ", Part::setting("edges")]
+        );
         Ok(options)
     }
 
@@ -135,6 +174,20 @@ impl Options {
     /// Reads those.
     pub fn of_scores(given: &Map<String, Value>) -> Result<Self> {
         Self::of("a score", Self::OF_SCORES, given)
+    }
+
+    /// The penalty that was named, or else the lasso for a given `rho`, and otherwise the count.
+    pub(crate) fn penalty(&self) -> Penalty {
+        self.penalty.unwrap_or(if matches!(self.sparsity, Sparsity::Rho(_)) {
+            Penalty::Lasso
+        } else {
+            Penalty::Count
+        })
+    }
+
+    /// The same without a limit on iterations.
+    pub(crate) fn unlimited(&self) -> Self {
+        Self { max_iterations: None, ..self.clone() }
     }
 
     /// The mean that was asked for.

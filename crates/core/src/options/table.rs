@@ -113,11 +113,24 @@ pub(crate) static UPDATES: OptionSpec = OptionSpec {
     },
 };
 
+pub(crate) static PENALTY: OptionSpec = OptionSpec {
+    name: "penalty",
+    value: "count|lasso|scad|mcp",
+    default: "count, or lasso with rho",
+    help: "What edges are charged for: their count, which leaves them unshrunk, or their sizes under the lasso, SCAD \
+           or MCP",
+    set: |options, given| {
+        given
+            .read("'count', 'lasso', 'scad' or 'mcp'", |_| true)
+            .map(|penalty| options.penalty = Some(penalty))
+    },
+};
+
 pub(crate) static RHO: OptionSpec = OptionSpec {
     name: "rho",
     value: "R,…",
-    default: "chosen",
-    help: "The size of the penalty, or one for each mode",
+    default: "",
+    help: "The size of a lasso, SCAD or MCP penalty, or one for each mode",
     set: |options, given| {
         let valid = |rho: &PerMode<f64>| rho.values().iter().all(|&rho| rho >= 0.0);
         options.set_sparsity(Sparsity::Rho(
@@ -129,7 +142,7 @@ pub(crate) static RHO: OptionSpec = OptionSpec {
 pub(crate) static EDGES: OptionSpec = OptionSpec {
     name: "edges",
     value: "K,…",
-    default: "chosen",
+    default: "chosen by BIC",
     help: "How many edges each mode should have, or one count for each mode",
     set: |options, given| {
         let edges = given.read("a whole number from 0 up, or a list of one per mode", |_| true)?;

@@ -8,7 +8,7 @@ use crate::kernel::{axpy, dot};
 use crate::linalg::{cholesky, solve_cholesky};
 
 /// Mixes the last few images g(x) with the weights that minimise the same mix of residuals g(x) − x.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Anderson {
     memory: usize,
     last: Option<Step>,
@@ -18,7 +18,7 @@ pub(crate) struct Anderson {
     products: VecDeque<VecDeque<f64>>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Step {
     image: Vec<f64>,
     residual: Vec<f64>,

@@ -2,6 +2,7 @@
 
 mod anderson;
 pub(crate) mod flip_flop;
+pub(crate) mod graph;
 pub(crate) mod sparse;
 pub(crate) mod teralasso;
 pub(crate) mod tlasso;

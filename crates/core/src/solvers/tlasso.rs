@@ -1,14 +1,16 @@
-//! Tlasso (Sun, Wang, Liu and Cheng): the flip-flop with a graphical lasso in place of each inverse.
+//! Tlasso (Sun, Wang, Liu and Cheng, "Non-convex statistical optimization for sparse tensor graphical model"): the
+//! flip-flop with a sparse factor in place of each inverse.
 
 use itertools::Itertools;
 
-use super::flip_flop::{FlipFlop, Iterate, Update, diverged};
-use super::sparse::{self, Choice, Family};
+use super::flip_flop::{FlipFlop, Iterate, Sampled, Update, diverged};
+use super::graph::{Criterion, ModeGraph};
+use super::sparse::{self, Choice, Factors, Family};
 use super::teralasso::Problem;
 use crate::linalg::{self, Matrix};
 use crate::model::whitener;
 use crate::options::Sparsity;
-use crate::{Axes, Job, Options, Result};
+use crate::{Axes, Job, Options, PathPoint, Penalty, Result};
 
 /// The other modes will move a factor again, so it is solved only to this share of the largest residual.
 const STEP_ACCURACY: f64 = 0.02;
@@ -16,25 +18,110 @@ const STEP_ACCURACY: f64 = 0.02;
 const SETTLED: f64 = 1e-2;
 /// How often the penalties for a number of edges are sought again, as those of the other modes change them.
 const SEARCHES: usize = 6;
+/// Steps are extrapolated below this residual, where the iteration is nearly linear, down to this multiple of `tol`.
+const LINEAR: f64 = 0.1;
+const NEARLY_DONE: f64 = 3.0;
+/// Graphs are chosen from factors of this accuracy, so that neither `tol` nor the order of the rows changes them.
+const CHOICE_ACCURACY: f64 = 1e-4;
+/// A graph has settled once choosing it again changes no more than this share of its edges.
+const SETTLED_EDGES: f64 = 0.02;
+/// On real data a few edges near their price come and go for ever, and more sweeps than this predict no better.
+const CHOOSING_SWEEPS: usize = 4;
 
-/// Makes each factor the graphical lasso of its mode's correlations.
+/// Makes each factor a sparse estimate from its mode's correlations.
 #[derive(Debug, Clone)]
-pub(crate) struct Lasso {
+pub(crate) struct Sparse {
     axes: Axes,
     /// With their exact zeros.
     factors: Vec<Matrix>,
-    rho: Vec<f64>,
+    rule: Rule,
     tol: f64,
 }
 
-/// Iterates to the tolerance, at the penalty that the options ask for.
+#[derive(Debug, Clone)]
+enum Rule {
+    /// The minimum under a penalty of these sizes.
+    Penalised(Penalty, Vec<f64>),
+    /// The maximum of the likelihood on a graph, which is chosen first.
+    Choosing(Vec<ModeGraph>),
+    /// The same on the graphs as they stand.
+    Chosen(Vec<ModeGraph>),
+}
+
+/// Iterates to the tolerance, under the penalty that the options ask for.
 pub(crate) async fn solve(
     solver: &mut FlipFlop<'_>,
-    axes: &Axes,
-    n: u64,
+    sampled: &Sampled,
     options: &Options,
     job: &Job,
-) -> Result<(Iterate<Lasso>, Choice)> {
+) -> Result<(Iterate<Sparse>, Choice)> {
+    let factors = solver.first_roots().iter().map(whitener::square).collect();
+    let update =
+        Sparse { axes: sampled.axes.clone(), factors, rule: Rule::Chosen(Vec::new()), tol: options.tol };
+    match options.penalty() {
+        Penalty::Count => counted(solver, update, sampled, options, job).await,
+        _ => penalised(solver, update, sampled, options, job).await,
+    }
+}
+
+/// Chooses each mode's graph in turn until they have settled, and then maximises the likelihood on them.
+async fn counted(
+    solver: &mut FlipFlop<'_>,
+    mut update: Sparse,
+    Sampled { axes, n, centring, .. }: &Sampled,
+    options: &Options,
+    job: &Job,
+) -> Result<(Iterate<Sparse>, Choice)> {
+    let (sizes, values) = (axes.shape().sizes(), *n as f64 * axes.shape().cells() as f64);
+    let criteria = Criterion::of_modes(axes.shape(), *n, centring, &vec![1.0; sizes.len()], options)?;
+    let mut graphs = sizes
+        .iter()
+        .zip(&criteria)
+        .map(|(&d, criterion)| ModeGraph::empty(d, criterion.clone()))
+        .collect_vec();
+    update.rule = Rule::Choosing(graphs.clone());
+    let mut iterate = solver.begin(update, Some(solver.first_roots().to_vec())).await?;
+    let point = |iterate: &Iterate<Sparse>, graphs: &[ModeGraph]| {
+        let edges = graphs.iter().map(ModeGraph::edges).collect_vec();
+        PathPoint {
+            rho: Vec::new(),
+            score: values * iterate.objective() + Criterion::total(&criteria, &edges),
+            edges,
+        }
+    };
+    // The smallest mode is the best known before the others are whitened.
+    let modes = (0..sizes.len()).sorted_by_key(|&mode| sizes[mode]).collect_vec();
+    let (mut path, mut settled) = (Vec::new(), 0);
+    let steps = (CHOOSING_SWEEPS * modes.len()).min(options.max_iterations.unwrap_or(usize::MAX));
+    for &mode in modes.iter().cycle().take(steps) {
+        solver.measure(&mut iterate, mode).await?;
+        path.extend(path.is_empty().then(|| point(&iterate, &graphs)));
+        iterate.step(&[mode], job)?;
+        let before = std::mem::replace(&mut graphs[mode], iterate.update.graphs()[mode].clone());
+        path.push(point(&iterate, &graphs));
+        job.report_edges(graphs.iter().map(ModeGraph::edges).sum())?;
+        let changed = graphs[mode].distance(&before) as f64 > SETTLED_EDGES * before.edges() as f64;
+        settled = if changed || iterate.steps() <= modes.len() { 0 } else { settled + 1 };
+        if settled == modes.len() || modes.len() == 1 {
+            break;
+        }
+    }
+    iterate.update.rule = Rule::Chosen(graphs.clone());
+    solver.converge(&mut iterate, options.tol).await?;
+    path.pop();
+    path.push(point(&iterate, &graphs));
+    let baseline = path[0].score;
+    path.iter_mut().for_each(|point| point.score -= baseline);
+    Ok((iterate, Choice { rho: Vec::new(), path, note: graphs.into_iter().find_map(|graph| graph.note) }))
+}
+
+async fn penalised(
+    solver: &mut FlipFlop<'_>,
+    mut update: Sparse,
+    &Sampled { ref axes, n, .. }: &Sampled,
+    options: &Options,
+    job: &Job,
+) -> Result<(Iterate<Sparse>, Choice)> {
     let shape = axes.shape();
     let (rho, searches, wanted) = match &options.sparsity {
         Sparsity::Rho(rho) => (rho.expand("rho", shape)?, 0, Vec::new()),
@@ -45,16 +132,20 @@ pub(crate) async fn solve(
             sparse::reachable(&edges.expand("edges", shape)?, shape),
         ),
     };
-    let factors = solver.first_roots().iter().map(whitener::square).collect();
     let mut choice = Choice { rho: rho.clone(), ..Choice::default() };
-    let mut iterate =
-        solver.begin(Lasso { axes: axes.clone(), factors, rho, tol: options.tol }, None).await?;
-    solver.converge(&mut iterate, if searches > 0 { options.tol.max(SETTLED) } else { options.tol }).await?;
-    for _ in 0..searches {
-        let (grams, independence) = (solver.mode_grams(&mut iterate).await?, vec![1.0; shape.order()]);
-        let unlimited = Options { max_iterations: None, ..options.clone() };
-        choice = Family::of_correlations(axes, n, &grams, &independence)?.choose(&unlimited, job)?.0;
-        iterate.update.rho.clone_from(&choice.rho);
+    // A concave penalty starts from the lasso's solution, as it has other stationary points near the empty graph.
+    update.rule = Rule::Penalised(Penalty::Lasso, rho);
+    let (mut iterate, penalty) = (solver.begin(update, None).await?, options.penalty());
+    let is_final = searches == 0 && penalty == Penalty::Lasso;
+    solver.converge(&mut iterate, if is_final { options.tol } else { options.tol.max(SETTLED) }).await?;
+    for _ in 0..searches.max(usize::from(!is_final)) {
+        if searches > 0 {
+            let (grams, independence) = (solver.mode_grams(&mut iterate).await?, vec![1.0; shape.order()]);
+            choice = Family::of_correlations(axes, n, &grams, &independence, penalty)?
+                .choose(&options.unlimited(), job)?
+                .0;
+        }
+        iterate.update.rule = Rule::Penalised(penalty, choice.rho.clone());
         iterate.forget();
         solver.converge(&mut iterate, options.tol).await?;
         let mut counts = iterate.update.factors.iter().map(linalg::edge_count).zip(&wanted);
@@ -65,8 +156,15 @@ pub(crate) async fn solve(
     Ok((iterate, choice))
 }
 
-impl Lasso {
-    /// The graphical lasso of one mode, the current factor on its scale, and the standard deviations.
+impl Sparse {
+    fn graphs(&self) -> &[ModeGraph] {
+        match &self.rule {
+            Rule::Penalised(..) => &[],
+            Rule::Choosing(graphs) | Rule::Chosen(graphs) => graphs,
+        }
+    }
+
+    /// The correlations of one mode, the current factor on its scale, and the standard deviations.
     fn problem(&self, mode: usize, trace: &Matrix, root: &Matrix) -> Result<(Problem, Matrix, Vec<f64>)> {
         let (problem, deviations) =
             Problem::of_correlations(&self.axes, mode, &whitener::unwhitened(trace, root))?;
@@ -78,16 +176,22 @@ impl Lasso {
             .zip(&deviations)
             .map(|(row, deviation)| row.squared_norm_l2() / deviation.powi(2));
         factor *= faer::Scale(linalg::mean(&variances.collect_vec()));
-        Ok((problem.with_rho(&self.rho[mode..=mode]), factor, deviations))
+        Ok((problem, factor, deviations))
     }
 }
 
-impl Update for Lasso {
+impl Update for Sparse {
     const IS_EXACT: bool = false;
 
     fn residual(&self, mode: usize, trace: &Matrix, root: &Matrix) -> Result<f64> {
         let (problem, factor, _) = self.problem(mode, trace, root)?;
-        Ok(problem.evaluate(vec![factor])?.residual)
+        match &self.rule {
+            Rule::Penalised(penalty, rho) => {
+                let factors = vec![factor];
+                Ok(problem.tangent(*penalty, &rho[mode..], &factors).evaluate(factors)?.residual)
+            }
+            Rule::Choosing(graphs) | Rule::Chosen(graphs) => graphs[mode].residual(&problem, factor),
+        }
     }
 
     fn apply(
@@ -100,11 +204,34 @@ impl Update for Lasso {
     ) -> Result<f64> {
         let (problem, factor, deviations) = self.problem(mode, trace, root)?;
         let tol = (STEP_ACCURACY * largest.min(1.0)).max(self.tol / 4.0);
-        let solution = problem.solve(Some(vec![factor]), tol, None, job)?;
+        let Factors { factors, residual, .. } = match &mut self.rule {
+            Rule::Penalised(penalty, rho) => {
+                let found =
+                    problem.solve_penalised((*penalty, &rho[mode..]), Some(vec![factor]), tol, None, job)?;
+                Factors {
+                    factors: found.point.factors,
+                    residual: found.point.residual,
+                    iterations: found.iterations,
+                }
+            }
+            Rule::Choosing(graphs) => {
+                // Correlation that is left in the other modes passes for many weak edges in this one.
+                let rough = graphs.len() > 1 && !graphs[mode].is_chosen;
+                graphs[mode].choose(&problem, rough, CHOICE_ACCURACY, None, job)?
+            }
+            Rule::Chosen(graphs) => {
+                let mut found = graphs[mode].refit(&problem, factor.clone(), tol, None, job)?;
+                // With two modes the second factor follows from the first, so that one's steps tell where both go.
+                if (graphs.len(), mode) == (2, 0) && (NEARLY_DONE * self.tol..LINEAR).contains(&largest) {
+                    graphs[mode].extrapolate(&problem, &factor, &mut found, &deviations)?;
+                }
+                found
+            }
+        };
         let scales = deviations.iter().map(|deviation| deviation.recip()).collect_vec();
-        self.factors[mode] = linalg::scaled(&solution.point.factors[0], &scales);
+        self.factors[mode] = linalg::scaled(&factors[0], &scales);
         *root = whitener::root(&self.factors[mode]).ok_or_else(|| diverged(&self.axes, mode))?;
-        Ok(solution.point.residual)
+        Ok(residual)
     }
 
     fn factors(&self, _: &[Matrix]) -> Vec<Matrix> {

@@ -9,7 +9,7 @@ use datafusion::logical_expr::type_coercion::binary::type_union_resolution;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Tag, tensor};
-use kronfusion_core::{Error, Grams};
+use kronfusion_core::{Error, Fit, Grams};
 use kronfusion_udfs::execution::to_datafusion;
 
 use super::part::Part;
@@ -98,6 +98,15 @@ pub(super) fn unite(parts: &[Part]) -> (Schema, Faults) {
 fn plain(field: &Field) -> Field {
     if let Some(settled) = kronfusion_arrow::settled(field) {
         return settled;
+    }
+    // Models of an earlier format get its later members as nulls, so that SQL can put old and new in one column.
+    if let (DataType::Struct(stored), true) = (field.data_type(), Fit::is(field.data_type()))
+        && let DataType::Struct(current) = Fit::data_type()
+        && stored.len() < current.len()
+        && stored.iter().zip(&current).all(|(stored, current)| stored.name() == current.name())
+    {
+        let members = stored.iter().chain(&current[stored.len()..]).cloned().collect();
+        return nullable(field).with_data_type(DataType::Struct(members));
     }
     nullable(field)
 }

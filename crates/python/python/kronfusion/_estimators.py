@@ -122,7 +122,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         estimator = named.get(stored["method"].as_py(), TeraLasso if stored["kind"].as_py() == "sum" else FlipFlop)()
         if not isinstance(estimator, cls):
             raise ValueError(f"{path} has a {type(estimator).__name__} model; read it with kronfusion.load")
-        settings = {name: stored[name].as_py() for name in ("rho", "shrinkage") if stored[name].is_valid}
+        settings = {name: stored[name].as_py() for name in ("penalty", "rho", "shrinkage") if stored[name].is_valid}
         mean = stored["centring"].as_py()
         settings["mean"] = [int(mode) - 1 for mode in mean.split(",")] if mean and mean[0].isdigit() else mean
         estimator.set_params(**{name: value for name, value in settings.items() if name in estimator.get_params()})
@@ -257,21 +257,23 @@ class _Sparse(Estimator):
         rho: float | Sequence[float] | None = None,
         *,
         n_edges: int | Sequence[int] | None = None,
+        penalty: Literal["count", "lasso", "scad", "mcp"] | None = None,
         mean: Mean = None,
         missing: Missing = "error",
         tol: float = 1e-6,
         max_iterations: int | None = None,
     ) -> None:
-        """`rho` is the penalty, and `n_edges` asks for about so many edges instead: one for all modes, or one for each.
+        """By default BIC chooses the graph, and the edges are not shrunk: that is the `penalty` "count".
 
-        With neither, the penalty is chosen on a path. The other parameters are those of `Estimator`.
+        `n_edges` asks for so many edges instead, and `rho` is the size of any other penalty, by default the lasso.
+        Both are one number for all modes, or one for each. The other parameters are those of `Estimator`.
         """
         self.rho, self.n_edges, self.mean, self.missing = rho, n_edges, mean, missing
-        self.tol, self.max_iterations = tol, max_iterations
+        self.penalty, self.tol, self.max_iterations = penalty, tol, max_iterations
 
     @property
     def rho_(self) -> list[float]:
-        """The penalty of each mode."""
+        """The size of the penalty in each mode; empty where edges were counted."""
         return list(self._field("rho").as_py() or [])
 
 

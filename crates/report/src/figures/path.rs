@@ -12,13 +12,18 @@ const CHOSEN: RGBColor = RGBColor(190, 40, 50);
 
 /// `None` unless there is a path.
 pub fn path(fit: &Fit) -> Drawn<Option<String>> {
-    let place = |point: &PathPoint| {
-        Some((point.rho.first()?.log10(), point.score, point.edges.iter().sum::<usize>()))
+    // A search has no penalties, and goes by its steps. Its last graph is the one that was chosen.
+    let is_search = fit.rho.is_none();
+    let place = |(step, point): (usize, &PathPoint)| {
+        (
+            point.rho.first().map_or(step as f64, |rho| rho.log10()),
+            point.score,
+            point.edges.iter().sum::<usize>(),
+        )
     };
-    let points =
-        fit.path.iter().filter_map(place).filter(|(x, y, _)| x.is_finite() && y.is_finite()).collect_vec();
-    let points = points.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)).collect_vec();
-    let chosen = fit.rho.iter().flatten().next().map_or(0.0, |rho| rho.log10());
+    let points = fit.path.iter().enumerate().map(place).filter(|(x, y, _)| x.is_finite() && y.is_finite());
+    let points = points.sorted_by(|a, b| a.0.total_cmp(&b.0)).collect_vec();
+    let chosen = fit.rho.iter().flatten().next().map_or(fit.path.len() as f64, |rho| rho.log10());
     let Some(&best) = points.iter().min_by(|a, b| (a.0 - chosen).abs().total_cmp(&(b.0 - chosen).abs()))
     else {
         return Ok(None);
@@ -41,11 +46,15 @@ pub fn path(fit: &Fit) -> Drawn<Option<String>> {
             .bold_line_style(GREY.mix(0.25))
             .axis_style(GREY)
             .label_style(font(12.0, HPos::Center))
-            .x_labels(6)
+            .x_labels(if is_search { points.len() + 1 } else { 6 })
             .y_labels(6)
-            .x_label_formatter(&|x| significant(10f64.powf(*x), 2))
+            .x_label_formatter(&|&x| match is_search {
+                true if (x - x.round()).abs() < 1e-6 => format!("{}", x.round().abs()),
+                true => String::new(),
+                false => significant(10f64.powf(x), 2),
+            })
             .y_label_formatter(&|y| significant(*y, 3).replace('-', "−"))
-            .x_desc("penalty of mode 1")
+            .x_desc(if is_search { "step of the search" } else { "penalty of mode 1" })
             .y_desc("BIC, less that of the empty graph")
             .draw()?;
         chart.draw_series(LineSeries::new(points.iter().map(|&(x, y, _)| (x, y)), INK.stroke_width(2)))?;

@@ -101,14 +101,11 @@ impl<'a> FlipFlop<'a> {
         &self.preparation.roots
     }
 
-    /// Picks the route, checks the samples, and returns the first model: `start`, or else the best that is cheap.
-    pub async fn begin<U: Update>(&mut self, update: U, start: Option<&Model>) -> Result<Iterate<U>> {
+    /// Picks the route, checks the samples, and returns the first model: the roots `start`, or else the best that is cheap.
+    pub async fn begin<U: Update>(&mut self, update: U, start: Option<Vec<Matrix>>) -> Result<Iterate<U>> {
         let sampled = self.sampled;
         let identity = || sampled.axes.shape().sizes().iter().map(|&d| Matrix::identity(d, d)).collect();
-        let start = match start {
-            Some(start) => Some(start.whitener()?.roots().to_vec()),
-            None => self.options.updates.map(|_| identity()),
-        };
+        let start = start.or_else(|| self.options.updates.map(|_| identity()));
         let subsample = match (&sampled.scatter, sampled.digest) {
             (Some(scatter), _) => {
                 (self.samples, self.route) = (scatter.quickest(self.job), Route::Scatter);
@@ -224,6 +221,11 @@ impl<'a> FlipFlop<'a> {
             correct_defects(iterate, &mut self.samples, subsample, Limits { tol, steps }, self.job).await?;
         }
         sweep(iterate, &mut self.samples, order, limits, self.job).await
+    }
+
+    /// Gets the partial trace of one mode over all samples.
+    pub async fn measure<U: Update>(&mut self, iterate: &mut Iterate<U>, mode: usize) -> Result<()> {
+        iterate.measure(&mut self.samples, &[mode]).await
     }
 
     /// Each mode's Gram with the other modes whitened, on the scale of the model.

@@ -2,9 +2,10 @@
 
 use itertools::Itertools;
 
+use super::Factors;
 use crate::linalg::{self, Matrix};
 use crate::solvers::teralasso::{Point, Problem};
-use crate::{Axes, Grams, Job, Result, Shape};
+use crate::{Axes, Grams, Job, Penalty, Result, Shape};
 
 /// √(log p / (n m_k)) for each mode: the size of the largest sampling errors in its correlations.
 pub(crate) fn unit_penalties(shape: &Shape, n: u64) -> Vec<f64> {
@@ -16,6 +17,7 @@ pub(crate) fn unit_penalties(shape: &Shape, n: u64) -> Vec<f64> {
 pub(crate) struct Family {
     pub(super) shape: Shape,
     pub(super) n: u64,
+    pub(super) penalty: Penalty,
     /// Each with the number of independent values behind it.
     parts: Vec<(Problem, f64)>,
     /// What users' penalties are divided by.
@@ -41,21 +43,28 @@ impl Solved {
         self.factors().map(linalg::edge_count).collect()
     }
 
-    pub fn residual(&self) -> f64 {
-        linalg::greatest(self.points.iter().map(|point| point.residual))
+    pub fn estimate(&self) -> Factors {
+        let residual = linalg::greatest(self.points.iter().map(|point| point.residual));
+        Factors { factors: self.factors().cloned().collect(), residual, iterations: self.iterations }
     }
 }
 
 impl Family {
-    pub fn of_sum(grams: &Grams) -> Result<Self> {
+    pub fn of_sum(grams: &Grams, penalty: Penalty) -> Result<Self> {
         let (shape, n, variance) = (grams.shape().clone(), grams.n, grams.variance());
         let parts =
             vec![(Problem::new(&grams.axes, 0, &grams.grams, variance)?, n as f64 * shape.cells() as f64)];
-        Ok(Self { units: unit_penalties(&shape, n), shape, n, parts, variance })
+        Ok(Self { units: unit_penalties(&shape, n), shape, n, penalty, parts, variance })
     }
 
     /// `independence` is the share of each mode's fibres that count as independent.
-    pub fn of_correlations(axes: &Axes, n: u64, grams: &[Matrix], independence: &[f64]) -> Result<Self> {
+    pub fn of_correlations(
+        axes: &Axes,
+        n: u64,
+        grams: &[Matrix],
+        independence: &[f64],
+        penalty: Penalty,
+    ) -> Result<Self> {
         let shape = axes.shape().clone();
         let values = n as f64 * shape.cells() as f64;
         let part = |mode: usize| {
@@ -67,7 +76,7 @@ impl Family {
             .zip(independence)
             .map(|(unit, share)| unit / share.sqrt())
             .collect();
-        Ok(Self { shape, n, parts, variance: 1.0, units })
+        Ok(Self { shape, n, penalty, parts, variance: 1.0, units })
     }
 
     /// The size of each entry off the diagonal of each mode's Gram.
@@ -88,7 +97,7 @@ impl Family {
         let mut solved = Solved { points: Vec::new(), iterations: 0 };
         for (part, (problem, _)) in self.parts.iter().enumerate() {
             let start = from.map(|from| from.points[part].factors.clone());
-            let solution = problem.with_rho(&rho[part..]).solve(start, tol, limit, job)?;
+            let solution = problem.solve_penalised((self.penalty, &rho[part..]), start, tol, limit, job)?;
             solved.iterations = solved.iterations.max(solution.iterations);
             solved.points.push(solution.point);
         }
@@ -112,7 +121,7 @@ impl Family {
                 faer::zip!(earlier, factor)
                     .map(|faer::unzip!(&earlier, &x)| if x == 0.0 { 0.0 } else { earlier })
             };
-            let problem = problem.on_support(&point.factors);
+            let problem = problem.tangent(Penalty::Count, &self.units, &point.factors);
             let start = match earlier.map(|earlier| &earlier.points[part]) {
                 Some(earlier) if earlier.objective < problem.reassess(point).0 => {
                     earlier.factors.iter().zip(&point.factors).map(on_support).collect_vec()

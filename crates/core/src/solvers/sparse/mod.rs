@@ -5,7 +5,15 @@ mod penalty;
 
 pub(crate) use self::family::{Family, Solved, unit_penalties};
 pub(crate) use self::penalty::{Choice, near, reachable};
-use crate::{GramAccumulator, Shape};
+use crate::{GramAccumulator, Matrix, Shape};
+
+/// What a sparse solver found, on the scale of its problem.
+#[derive(Debug, Clone)]
+pub(crate) struct Factors {
+    pub factors: Vec<Matrix>,
+    pub residual: f64,
+    pub iterations: usize,
+}
 
 /// The memory that a sparse estimator cannot do without.
 pub(crate) fn solver_bytes(shape: &Shape) -> usize {

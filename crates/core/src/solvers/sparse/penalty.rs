@@ -2,6 +2,7 @@
 
 use itertools::{Itertools, izip};
 
+use super::Factors;
 use super::family::{Family, Solved};
 use crate::linalg;
 use crate::options::Sparsity;
@@ -12,9 +13,10 @@ const LEAST_MULTIPLE: f64 = 0.5;
 /// The path ends past this many edges per index. Denser graphs are slow to fit and tell a reader little.
 const MOST_EDGES_PER_INDEX: usize = 10;
 
-/// A penalty in users' units, with how it was arrived at.
+/// How a graph was arrived at.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Choice {
+    /// The penalties in users' units, unless edges were counted.
     pub rho: Vec<f64>,
     pub path: Vec<PathPoint>,
     pub note: Option<Message>,
@@ -34,7 +36,7 @@ type Visitor<'a> = &'a mut dyn FnMut(&PathPoint, &Solved) -> Result<()>;
 
 impl Family {
     /// Solves at the penalty that the options ask for.
-    pub fn choose(&self, options: &Options, job: &Job) -> Result<(Choice, Solved)> {
+    pub fn choose(&self, options: &Options, job: &Job) -> Result<(Choice, Factors)> {
         let (tol, limit) = (options.tol, options.max_iterations);
         let (choice, near) = match &options.sparsity {
             Sparsity::Rho(rho) => {
@@ -51,7 +53,7 @@ impl Family {
         if limit.is_none() {
             solved.iterations += near.map_or(0, |near| near.iterations);
         }
-        Ok((choice, solved))
+        Ok((choice, solved.estimate()))
     }
 
     fn in_users_units(&self, rho: &[f64]) -> Vec<f64> {

@@ -14,13 +14,13 @@ use crate::model::spectrum::Spectrum;
 use crate::{Job, Lease};
 
 /// The largest support whose Hessian is factorised, which takes 512 MB.
-pub(super) const MOST_DENSE: usize = 8000;
+pub(crate) const MOST_DENSE: usize = 8000;
 
 /// The entries (i, j), i ≥ j, of each mode that may move, column by column.
 ///
 /// They are the coordinates of a step, each standing for both of its mirror entries.
-#[derive(Debug, Clone)]
-pub(super) struct Support {
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Support {
     pub sizes: Vec<usize>,
     pub entries: Vec<Vec<(usize, usize)>>,
 }
@@ -36,6 +36,11 @@ impl Support {
 
     pub fn counts(&self) -> Vec<usize> {
         self.entries.iter().map(Vec::len).collect()
+    }
+
+    /// The edges of each mode.
+    pub fn edges(&self) -> Vec<usize> {
+        self.entries.iter().zip(&self.sizes).map(|(entries, d)| entries.len() - d).collect()
     }
 
     /// The memory for a dense Hessian on the support, unless that is too large or the job refuses.
@@ -77,11 +82,12 @@ fn multiplicity(i: usize, j: usize) -> f64 {
 }
 
 /// The Hessian at one point.
-pub(super) struct Hessian<'a> {
+pub(crate) struct Hessian<'a> {
     sizes: Vec<usize>,
     eigen: &'a [Eigen],
     spectrum: &'a Spectrum,
-    multipliers: Vec<Matrix>,
+    /// The M_k.
+    pub multipliers: Vec<Matrix>,
 }
 
 impl<'a> Hessian<'a> {
@@ -89,6 +95,16 @@ impl<'a> Hessian<'a> {
         let sizes = eigen.iter().map(|eigen| eigen.values.len()).collect_vec();
         let multipliers = per_mode(&sizes, |mode| spectrum.pair_marginal(mode));
         Self { sizes, eigen, spectrum, multipliers }
+    }
+
+    /// With the Hessian of −`weight` Σ_k log det Ψ_k / d_k added.
+    pub fn with_barrier(mut self, weight: f64) -> Self {
+        for (multiplier, Eigen { values, .. }) in
+            self.multipliers.iter_mut().zip(self.eigen).filter(|_| weight > 0.0)
+        {
+            *multiplier += Mat::from_fn(values.len(), values.len(), |a, b| weight / (values[a] * values[b]));
+        }
+        self
     }
 
     /// The change of the gradient S_k − W_k along dense steps, exactly, plus σ_k times the steps.
@@ -140,7 +156,7 @@ impl<'a> Hessian<'a> {
             x
         };
         let apply = |u: &[f64]| support.gather(&self.apply(&support.scatter(u), sigma));
-        Some(linalg::conjugate_gradients(side, apply, precondition, small, 5).0)
+        Some(linalg::conjugate_gradients(side, apply, precondition, |r, _| small(r), 5).0)
     }
 
     /// The lower triangle of the Hessian on a support, plus σ_k times the identity, as a dense matrix.
@@ -179,10 +195,14 @@ impl<'a> Hessian<'a> {
 }
 
 /// How many V_r are interleaved while assembling, so that one cache line serves them all.
-const GROUP: usize = 8;
+pub(crate) const GROUP: usize = 8;
 
 /// Adds Σ_r (V_r\[i,k\] V_r\[j,l\] + V_r\[i,l\] V_r\[j,k\]), weighted, for each pair of entries (i, j) and (k, l).
-fn add_sandwiches(sandwiches: &[Matrix], entries: &[(usize, usize)], block: faer::MatMut<'_, f64>) {
+pub(crate) fn add_sandwiches(
+    sandwiches: &[Matrix],
+    entries: &[(usize, usize)],
+    block: faer::MatMut<'_, f64>,
+) {
     use rayon::prelude::*;
     let d = sandwiches[0].nrows();
     let interleave =
@@ -203,7 +223,7 @@ fn add_sandwiches(sandwiches: &[Matrix], entries: &[(usize, usize)], block: faer
 }
 
 /// An approximate Hessian on a sparse support, whose products cost d times the size of the support.
-pub(super) struct Restricted<'a> {
+pub(crate) struct Restricted<'a> {
     hessian: &'a Hessian<'a>,
     support: &'a Support,
     modes: Vec<Mode>,
@@ -240,6 +260,11 @@ impl Restricted<'_> {
             image
         };
         per_mode(sizes, of_mode).concat()
+    }
+
+    /// The V_r of a mode.
+    pub fn sandwiches(&self, mode: usize) -> &[Matrix] {
+        &self.modes[mode].sandwiches
     }
 
     /// The diagonal, without the coupling between modes.
@@ -281,7 +306,7 @@ impl Mode {
 }
 
 /// Adds the entries of V Δ V, for the Δ that has `step` at the same entries.
-fn add_sandwich(v: &Matrix, entries: &[(usize, usize)], step: &[f64], image: &mut [f64]) {
+pub(crate) fn add_sandwich(v: &Matrix, entries: &[(usize, usize)], step: &[f64], image: &mut [f64]) {
     const LANES: usize = 16;
     let d = v.nrows();
     // (V Δ V)[i,j] = Σ_a V[a,i] (V Δ)[j,a]. Taking LANES columns j of V at a time keeps Δ V[:, j] in cache.

@@ -14,7 +14,8 @@
 
 mod admm;
 mod columns;
-mod hessian;
+mod concave;
+pub(crate) mod hessian;
 mod newton;
 mod problem;
 mod proximal;
@@ -24,6 +25,7 @@ use admm::Admm;
 use itertools::Itertools;
 use newton::Solver;
 pub(crate) use problem::{Point, Problem};
+pub(crate) use smooth::split;
 
 use crate::linalg::{self, Eigen, Matrix};
 use crate::{Error, Job, Message, Part, Result, Shape, message};
@@ -113,7 +115,7 @@ impl Search<'_> {
 }
 
 impl Problem {
-    /// Minimises from `start`, or else from the best diagonal factors.
+    /// Minimises from `start`, or else from the best diagonal factors, with the penalties as they stand.
     ///
     /// It fails if the residual stays above `tol`, unless the caller sets a `limit` on the iterations.
     pub fn solve(
@@ -131,13 +133,8 @@ impl Problem {
         // Entering the pool once saves waking it for every matrix product.
         if self.sizes.iter().any(|&d| d >= 32) { rayon::scope(|_| search.run()) } else { search.run() }?;
         let Search { best: point, iterations, .. } = search;
-        // An eigensolver finds the least eigenvalue of a factor with edges only to a rounding of its largest.
-        let unresolved = |(factor, eigen): (&Matrix, &Eigen)| {
-            f64::EPSILON * linalg::greatest(eigen.values.iter().copied()) > point.spectrum.least()
-                && linalg::edge_count(factor) > 0
-        };
-        if limit.is_none() && point.factors.iter().zip(&point.eigen).any(unresolved) {
-            return Err(Error::NoEstimate(self.obstacle("the precision is singular to rounding")));
+        if limit.is_none() {
+            self.check_resolved(&point.factors, &point.eigen)?;
         }
         if point.residual <= tol || limit.is_some() && point.residual.is_finite() {
             return Ok(Solution { point, iterations });
@@ -146,8 +143,21 @@ impl Problem {
         Err(Error::NoEstimate(self.obstacle(&cause)))
     }
 
+    /// Fails if a factor with edges has eigenvalues so far apart that an eigensolver finds the least only as rounding.
+    pub fn check_resolved(&self, factors: &[Matrix], eigen: &[Eigen]) -> Result<()> {
+        let least: f64 = eigen.iter().map(Eigen::least).sum();
+        let is_unresolved = |(factor, eigen): (&Matrix, &Eigen)| {
+            f64::EPSILON * linalg::greatest(eigen.values.iter().copied()) > least
+                && linalg::edge_count(factor) > 0
+        };
+        if factors.iter().zip(eigen).any(is_unresolved) {
+            return Err(Error::NoEstimate(self.obstacle("the precision is singular to rounding")));
+        }
+        Ok(())
+    }
+
     /// A failure, with what is likely to have kept the solver from converging.
-    fn obstacle(&self, cause: &str) -> Message {
+    pub fn obstacle(&self, cause: &str) -> Message {
         /// Scales this far apart leave the factors few digits to share.
         const FAR_APART: f64 = 1e3;
         let range = |mode: usize| {

@@ -141,7 +141,7 @@ fn iterate(
     let diagonal = hessian.diagonal();
     let precondition = |r: &[f64]| r.iter().zip(&diagonal).map(|(r, h)| r / h).collect_vec();
     let left = std::cell::Cell::new(1.0);
-    let small = |r: &[f64]| {
+    let small = |r: &[f64], _| {
         left.set(error(r));
         left.get() <= gain
     };

@@ -11,17 +11,17 @@ use crate::model::spectrum::Spectrum;
 use crate::{Axes, Part, Result, ensure};
 
 /// A penalty that no gradient reaches.
-const FORBIDDEN: f64 = 1e30;
+pub(super) const FORBIDDEN: f64 = 1e30;
 
 /// The objective over p: −mean log eig(Ω) + Σ_k (⟨S_k, Ψ_k⟩ + ⟨R_k, |Ψ_k|⟩) / d_k.
 #[derive(Debug, Clone)]
 pub(crate) struct Problem {
-    pub(super) sizes: Vec<usize>,
+    pub sizes: Vec<usize>,
     pub(super) grams: Arc<Vec<Matrix>>,
     /// R_k: the penalty of each entry, zero on the diagonal.
     pub(super) penalties: Arc<Vec<Matrix>>,
     /// 1 / √S_k\[i,i\].
-    pub(super) scales: Vec<Vec<f64>>,
+    pub scales: Vec<Vec<f64>>,
     axes: Axes,
     /// The mode of `axes` that is this problem's first.
     first_mode: usize,
@@ -33,10 +33,10 @@ pub(crate) struct Point {
     pub factors: Vec<Matrix>,
     pub objective: f64,
     pub residual: f64,
-    pub(super) eigen: Vec<Eigen>,
-    pub(super) spectrum: Spectrum,
+    pub eigen: Vec<Eigen>,
+    pub spectrum: Spectrum,
     /// S_k − W_k, with W_k the mode Gram that the factors expect.
-    pub(super) gradient: Vec<Matrix>,
+    pub gradient: Vec<Matrix>,
 }
 
 impl Problem {
@@ -73,19 +73,14 @@ impl Problem {
         self.with_penalties(|mode, _, _| rho[mode].min(FORBIDDEN))
     }
 
-    /// With no penalty on the edges of these factors, and no other edges.
-    pub fn on_support(&self, factors: &[Matrix]) -> Self {
-        self.with_penalties(|mode, i, j| if factors[mode][(i, j)] == 0.0 { FORBIDDEN } else { 0.0 })
-    }
-
-    fn with_penalties(&self, penalty: impl Fn(usize, usize, usize) -> f64) -> Self {
+    pub(super) fn with_penalties(&self, penalty: impl Fn(usize, usize, usize) -> f64) -> Self {
         let of_mode = |(mode, &d): (usize, &usize)| {
             Mat::from_fn(d, d, |i, j| if i == j { 0.0 } else { penalty(mode, i, j) })
         };
         Self { penalties: Arc::new(self.sizes.iter().enumerate().map(of_mode).collect()), ..self.clone() }
     }
 
-    pub(super) fn describe(&self, mode: usize, indices: &[usize]) -> Part {
+    pub fn describe(&self, mode: usize, indices: &[usize]) -> Part {
         self.axes.indices(self.first_mode + mode, indices)
     }
 
@@ -134,7 +129,7 @@ impl Problem {
     }
 
     /// The best factors that are diagonal where there is a penalty, and share their Gram's eigenvectors where not.
-    pub(super) fn start(&self) -> Result<Vec<Matrix>> {
+    pub fn start(&self) -> Result<Vec<Matrix>> {
         let basis = |mode: usize| match &self.grams[mode] {
             gram if self.unpenalised(mode) => Eigen::of(gram),
             gram => Ok(Eigen {
@@ -150,6 +145,16 @@ impl Problem {
         let (values, _) =
             smooth::eigenvalues(&each(&|s| -s), &vec![0.0; bases.len()], each(&|s| (order * s).recip()));
         Ok(bases.iter().zip(values).map(|(basis, values)| basis.with_values(&values)).collect())
+    }
+
+    /// The least objective of diagonal factors.
+    pub fn objective_without_edges(&self) -> f64 {
+        let each = |f: &dyn Fn(f64) -> f64| {
+            self.grams.iter().map(|gram| linalg::diagonal(gram).into_iter().map(f).collect()).collect_vec()
+        };
+        let (order, none) = (self.sizes.len() as f64, vec![0.0; self.sizes.len()]);
+        // At the minimum the linear term is 1.
+        1.0 - smooth::eigenvalues(&each(&|s| -s), &none, each(&|s| (order * s).recip())).1.mean_log()
     }
 
     /// Evaluates symmetric factors, after adding the multiple of the identity that is best for them.

@@ -94,7 +94,7 @@ pub(super) fn eigenvalues(
             |r: &[f64]| izip!(r, &own, &shares).map(|(r, own, share)| r / (own * share)).collect_vec();
         let side = errors.iter().zip(&shares).map(|(error, share)| error * share).collect_vec();
         let enough = dot(&side, &precondition(&side)) * error.clamp(1e-6, 1e-3).powi(2);
-        let small = |r: &[f64]| dot(r, &precondition(r)) <= enough.max(1e-31);
+        let small = |r: &[f64], _| dot(r, &precondition(r)) <= enough.max(1e-31);
         let (step, _) = linalg::conjugate_gradients(side, apply, precondition, small, 60);
 
         let moved = |length: f64| {
@@ -111,6 +111,6 @@ pub(super) fn eigenvalues(
 }
 
 /// Consecutive slices of these lengths.
-pub(super) fn split<'a>(mut values: &'a [f64], lengths: &[usize]) -> Vec<&'a [f64]> {
+pub(crate) fn split<'a>(mut values: &'a [f64], lengths: &[usize]) -> Vec<&'a [f64]> {
     lengths.iter().filter_map(|&length| values.split_off(..length)).collect()
 }

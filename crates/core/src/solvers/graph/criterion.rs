@@ -1,0 +1,105 @@
+//! The price of an edge.
+
+use itertools::Itertools;
+
+use crate::options::Sparsity;
+use crate::solvers::sparse::reachable;
+use crate::{Centring, Grams, Matrix, Options, Result, Shape};
+
+/// The extended BIC of Chen and Chen for one mode: K log N + 2γ log C(P, K), for K of P edges and N fibres.
+///
+/// The second term pays for choosing among so many graphs. It makes the first edges dear, so that noise gives almost
+/// none, and fades as a graph fills.
+#[derive(Debug, Clone)]
+pub(crate) struct Criterion {
+    /// N: the number of independent fibres.
+    pub(super) fibres: f64,
+    pairs: usize,
+    /// 2γ.
+    choice: f64,
+    /// The number of edges, if it is not BIC's to choose.
+    pub(super) wanted: Option<usize>,
+}
+
+/// 2γ. Foygel and Drton recommend γ = ½ for graphs.
+const CHOICE: f64 = 1.0;
+/// The same for a sum model, whose edges the other modes dilute. With few samples this finds more of them.
+const SUM_CHOICE: f64 = 0.7;
+/// The same for the first edge, which also decides whether the mode has a graph at all.
+const FIRST_CHOICE: f64 = 3.0;
+/// Akaike's price, below which an edge makes predictions worse.
+pub(super) const LEAST_PRICE: f64 = 2.0;
+
+impl Criterion {
+    /// One for each mode. `independence` is the share of each mode's fibres that count as independent.
+    pub fn of_modes(
+        shape: &Shape,
+        n: u64,
+        centring: &Centring,
+        independence: &[f64],
+        options: &Options,
+    ) -> Result<Vec<Self>> {
+        let wanted = match &options.sparsity {
+            Sparsity::Edges(edges) => Some(reachable(&edges.expand("edges", shape)?, shape)),
+            Sparsity::Chosen | Sparsity::Rho(_) => None,
+        };
+        let free = n.saturating_sub(centring.is_per_cell(shape).into()).max(1) as f64;
+        let of_mode = |(mode, d): (usize, &usize)| Self {
+            fibres: free * shape.fibres(mode) as f64 * independence[mode],
+            pairs: d * (d - 1) / 2,
+            choice: CHOICE,
+            wanted: wanted.as_ref().map(|wanted| wanted[mode]),
+        };
+        Ok(shape.sizes().iter().enumerate().map(of_mode).collect())
+    }
+
+    /// The same for a mode of a sum model.
+    pub(super) fn of_a_sum(self) -> Self {
+        Self { choice: SUM_CHOICE, ..self }
+    }
+
+    /// What the last of so many edges must lower the deviance by.
+    pub(super) fn price(&self, edges: usize) -> f64 {
+        let choices = (self.pairs + 1).saturating_sub(edges) as f64 / edges.max(1) as f64;
+        let weight = if edges == 1 { FIRST_CHOICE } else { self.choice };
+        self.fibres.ln().max(LEAST_PRICE) + weight * choices.ln().max(0.0)
+    }
+
+    /// The price of all the edges of some modes.
+    pub fn total(criteria: &[Self], edges: &[usize]) -> f64 {
+        criteria
+            .iter()
+            .zip(edges)
+            .flat_map(|(criterion, &edges)| (1..=edges).map(|edge| criterion.price(edge)))
+            .sum()
+    }
+
+    /// How many edges to keep, given their gains in descending order.
+    pub(super) fn count(&self, gains: impl Iterator<Item = f64>) -> usize {
+        let (mut profit, mut best) = (0.0, (0.0, 0));
+        for (edges, gain) in (1..).zip(gains.take_while(|&gain| gain > LEAST_PRICE)) {
+            profit += gain - self.price(edges);
+            best = if profit > best.0 { (profit, edges) } else { best };
+        }
+        self.wanted.unwrap_or(best.1)
+    }
+}
+
+/// For each mode Gram, what share of its fibres are worth an independent one, given the correlations of the others.
+pub(crate) fn independence(grams: &Grams) -> Vec<f64> {
+    const FEWEST_FIBRES: f64 = 12.0;
+    let shape = grams.shape();
+    let inflation = |(mode, gram): (usize, &Matrix)| {
+        let (d, fibres) = (gram.nrows() as f64, grams.n as f64 * shape.fibres(mode) as f64);
+        // Sampling alone adds about d / fibres to this ratio.
+        ((gram.norm_l2() / grams.variance()).powi(2) / d - d / fibres).max(1.0)
+    };
+    let inflations = grams.grams.iter().enumerate().map(inflation).collect_vec();
+    // One dominant pattern, such as a mean that was left in, would otherwise leave too few for any edge.
+    let least = |mode: usize| (FEWEST_FIBRES / (grams.n as f64 * shape.fibres(mode) as f64)).min(1.0);
+    inflations
+        .iter()
+        .enumerate()
+        .map(|(mode, own)| (own / inflations.iter().product::<f64>()).max(least(mode)))
+        .collect()
+}

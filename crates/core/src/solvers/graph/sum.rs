@@ -1,0 +1,285 @@
+//! The search for the graph of a sum model: rounds that add edges, refit, drop edges and refit.
+
+use itertools::Itertools;
+
+use super::barrier::{Barrier, Spectral};
+use super::criterion::{Criterion, independence, tune};
+use super::moves::Moves;
+use super::neighbourhoods::Ranking;
+use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend};
+use super::selection::{by_cliques, dependence};
+use crate::linalg::{self, Matrix, per_mode};
+use crate::solvers::sparse::{Choice, Factors};
+use crate::solvers::teralasso::Problem;
+use crate::solvers::teralasso::hessian::Support;
+use crate::{Error, Grams, Job, Options, Part, PathPoint, Result, message};
+
+/// The weights of the barrier, in turn. The first rounds are taken on the way down.
+const BARRIERS: [f64; 3] = [1.0, 0.1, 0.01];
+/// Under a barrier, a refit stops after a step that had less than this share of its weight left to gain.
+const CENTRED: f64 = 0.03;
+/// Without one, it stops at this much deviance, which is far below any edge's price.
+const DEVIANCE_LEFT: f64 = 1.0;
+/// A refit that Newton's method has not finished in so many steps is caught at the boundary, and needs the barrier.
+const PATIENCE: usize = 6;
+/// The search ends with a round that gains less than this share of the price of all edges.
+const LEAST_GAIN: f64 = 0.01;
+const MOST_ROUNDS: usize = 12;
+/// Where a sum model is far from the truth, every round finds more edges, and costs more than the last. None that
+/// changes much is begun after this many multiply-adds, which take about a second.
+const EFFORT: f64 = 2e10;
+/// No round at all is begun after this many.
+const MOST_EFFORT: f64 = 4.0 * EFFORT;
+/// The share of the edges that a round may add without counting as much.
+const FEW_EDGES: f64 = 0.1;
+
+/// A graph with a model on it.
+struct Candidate {
+    graph: Support,
+    trial: Trial<Spectral>,
+}
+
+struct Search<'a> {
+    problem: &'a Problem,
+    criteria: Vec<Criterion>,
+    /// n p, by which the objective becomes a deviance.
+    values: f64,
+    /// The pairs of each mode that get no edge.
+    dependent: Vec<Vec<(usize, usize)>>,
+    iterations: usize,
+    effort: f64,
+    /// Whether it ended for want of effort.
+    is_cut_short: bool,
+    job: &'a Job,
+}
+
+/// Chooses the graph, and fits the model on it.
+pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Choice, Factors)> {
+    let (shape, problem) = (grams.shape(), &Problem::new(&grams.axes, 0, &grams.grams, grams.variance())?);
+    let criteria = |shares: &[f64]| Criterion::of_modes(shape, grams.n, &grams.centring, shares, options);
+    // The graphs that each Gram gives by itself are a start from which few rounds are needed.
+    let rank = |(mode, criterion): (usize, &Criterion)| {
+        let mut ranking =
+            Ranking::new(&linalg::scaled(&problem.grams()[mode], &problem.scales[mode]), criterion, job)?;
+        if criterion.wanted.is_none() {
+            ranking.keep_few();
+        }
+        Ok::<_, Error>(ranking)
+    };
+    // A start should be generous, so the fibres count as more independent than they are.
+    let shares = independence(grams).iter().map(|share| share.sqrt()).collect_vec();
+    let rankings: Vec<_> = criteria(&shares)?.iter().enumerate().map(rank).try_collect()?;
+    let entries = rankings.iter().flat_map(|ranking| ranking.graph().entries).collect();
+    let (first, criteria) = (
+        Support { sizes: shape.sizes().to_vec(), entries },
+        criteria(&vec![1.0; shape.order()])?.into_iter().map(Criterion::of_a_sum).collect_vec(),
+    );
+    let note =
+        rankings.iter().enumerate().find_map(|(mode, ranking)| dependence(problem, mode, &ranking.dependent));
+    let dependent = rankings.into_iter().map(|ranking| ranking.dependent).collect();
+    let values = criteria[0].fibres * shape.sizes()[0] as f64;
+    let mut search =
+        Search { problem, criteria, values, dependent, iterations: 0, effort: 0.0, is_cut_short: false, job };
+    // Entering the pool once saves waking it for every matrix product.
+    let (path, factors) = rayon::scope(|_| search.run(first, options))?;
+    let unfinished = search.is_cut_short.then(|| message![
+        "the search was ended while BIC still favoured many more edges, as it does where a sum model suits the samples \
+         poorly";
+        "compare it with ", Part::Estimator("tlasso".into()), " on held-out samples, or set ", Part::setting("edges")
+    ]);
+    Ok((Choice { rho: Vec::new(), path, note: note.or(unfinished) }, factors))
+}
+
+impl Search<'_> {
+    fn run(&mut self, first: Support, options: &Options) -> Result<(Vec<PathPoint>, Factors)> {
+        let clock = std::time::Instant::now();
+        let baseline = self.values * self.problem.objective_without_edges();
+        let mut path = vec![PathPoint { rho: Vec::new(), edges: vec![0; first.sizes.len()], score: 0.0 }];
+        let mut record = |search: &Self, found: &Candidate| {
+            path.push(PathPoint {
+                rho: Vec::new(),
+                edges: found.graph.edges(),
+                score: search.score(found) - baseline,
+            });
+            if tune("TRACE", 0.0) > 0.0 {
+                eprintln!(
+                    "{:?} {:?} {} effort {:.1e}",
+                    clock.elapsed(),
+                    path.last(),
+                    search.iterations,
+                    search.effort
+                );
+            }
+        };
+        let cliques =
+            self.problem.grams().iter().zip(&first.entries).map(|(gram, entries)| by_cliques(gram, entries));
+        let start = cliques.collect();
+        let mut best = self.refit(first, start, BARRIERS[0], MOST_STEPS)?.0;
+        for barrier in &BARRIERS[1..] {
+            best = self.lower(best, *barrier)?;
+            record(self, &best);
+            let grown = self.grown(&best)?;
+            best = self.round(&best, grown)?.unwrap_or(best);
+        }
+        best = self.lower(best, 0.0)?;
+        record(self, &best);
+        for _ in 0..MOST_ROUNDS {
+            let (grown, edges) =
+                (self.grown(&best)?, |graph: &Support| graph.edges().iter().sum::<usize>() as f64);
+            if self.effort > tune("EFFORT", EFFORT) && edges(&grown) > (1.0 + FEW_EDGES) * edges(&best.graph)
+            {
+                self.is_cut_short = self.criteria[0].wanted.is_none();
+                break;
+            }
+            let Some(next) = self.round(&best, grown)?.filter(|next| self.score(next) < self.score(&best))
+            else {
+                break;
+            };
+            let gain = self.score(&best) - self.score(&next);
+            best = next;
+            record(self, &best);
+            if gain < tune("GAIN", LEAST_GAIN) * Criterion::total(&self.criteria, &best.graph.edges())
+                || self.effort > MOST_EFFORT
+            {
+                break;
+            }
+        }
+        Ok((path, self.finish(best, options)?))
+    }
+
+    fn finish(&self, Candidate { graph, trial }: Candidate, options: &Options) -> Result<Factors> {
+        let (exact, goal) = (Barrier(self.problem, 0.0), Goal::Residual(options.tol, options.max_iterations));
+        let (Trial { factors, residual, curvature, .. }, steps) =
+            descend(&exact, &graph, trial, goal, &mut Factorised::default(), self.job)?;
+        if options.max_iterations.is_none() {
+            self.problem.check_resolved(&factors, &curvature.eigen)?;
+        }
+        if residual > options.tol && options.max_iterations.is_none() {
+            let cause = format!("the residual on the chosen graph is still {residual:.1e}");
+            return Err(Error::NoEstimate(self.problem.obstacle(&cause)));
+        }
+        let iterations = steps + if options.max_iterations.is_some() { 0 } else { self.iterations };
+        Ok(Factors { factors, residual, iterations })
+    }
+
+    /// The BIC, up to a constant.
+    fn score(&self, Candidate { graph, trial }: &Candidate) -> f64 {
+        self.values * trial.curvature.unbarred + Criterion::total(&self.criteria, &graph.edges())
+    }
+
+    fn grown(&self, from: &Candidate) -> Result<Support> {
+        let entries = self.each_mode(from, |moves, mode| moves.with_additions(&self.dependent[mode]))?;
+        Ok(Support { sizes: from.graph.sizes.clone(), entries })
+    }
+
+    /// Refits on the `grown` graph, and then on what is worth keeping of that. `None` if no edge comes or goes.
+    fn round(&mut self, from: &Candidate, grown: Support) -> Result<Option<Candidate>> {
+        let barrier = from.trial.curvature.barrier;
+        let grown = (grown != from.graph)
+            .then(|| self.refit_near(grown, from.trial.factors.clone(), barrier))
+            .transpose()?;
+        let from = grown.as_ref().unwrap_or(from);
+        let (entries, values): (Vec<_>, Vec<_>) =
+            self.each_mode(from, |moves, _| moves.after_removals())?.into_iter().unzip();
+        let kept = Support { sizes: from.graph.sizes.clone(), entries };
+        if kept == from.graph {
+            return Ok(grown);
+        }
+        let start = kept.scatter(&values.concat());
+        self.refit_near(kept, start, barrier).map(Some)
+    }
+
+    fn each_mode<T: Send>(
+        &self,
+        at: &Candidate,
+        find: impl Fn(Moves<'_>, usize) -> T + Sync,
+    ) -> Result<Vec<T>> {
+        let (counts, hessian) = (at.graph.counts(), at.trial.curvature.hessian());
+        let _lease = self.job.require(Moves::bytes(&at.graph), || "the search for a graph".into())?;
+        Ok(per_mode(&counts, |mode| {
+            let (entries, criterion) = (&at.graph.entries[mode][..], &self.criteria[mode]);
+            find(
+                Moves { trial: &at.trial, mode, multiplier: &hessian.multipliers[mode], entries, criterion },
+                mode,
+            )
+        }))
+    }
+
+    /// The model on a graph from a start that should be near it, and by way of the barrier if it is not.
+    fn refit_near(&mut self, graph: Support, start: Vec<Matrix>, barrier: f64) -> Result<Candidate> {
+        match self.refit(
+            graph.clone(),
+            start.clone(),
+            barrier,
+            if barrier > 0.0 { MOST_STEPS } else { PATIENCE },
+        )? {
+            (found, steps) if barrier > 0.0 || steps < PATIENCE => Ok(found),
+            _ => {
+                let centred = self.refit(graph, start, BARRIERS[BARRIERS.len() - 1], MOST_STEPS)?.0;
+                self.lower(centred, 0.0)
+            }
+        }
+    }
+
+    /// The model on the same graph under a lower barrier.
+    fn lower(&mut self, Candidate { graph, mut trial }: Candidate, barrier: f64) -> Result<Candidate> {
+        if barrier == 0.0 {
+            // Below the weight that the likelihood gives its least eigenvalue, the barrier no longer matters.
+            let least = graph
+                .sizes
+                .iter()
+                .map(|&d| d as f64 / graph.sizes.iter().product::<usize>() as f64)
+                .fold(1.0, f64::min);
+            let next = trial.curvature.barrier * BARRIERS[1] / BARRIERS[0];
+            if next > least / 2.0 {
+                let lower = self.lower(Candidate { graph, trial }, next)?;
+                return self.lower(lower, 0.0);
+            }
+            return Ok(self.refit(graph, trial.factors, 0.0, MOST_STEPS)?.0);
+        }
+        Barrier(self.problem, barrier).adopt(&mut trial);
+        self.descend(graph, trial, barrier, MOST_STEPS).map(|(found, _)| found)
+    }
+
+    fn refit(
+        &mut self,
+        graph: Support,
+        start: Vec<Matrix>,
+        barrier: f64,
+        limit: usize,
+    ) -> Result<(Candidate, usize)> {
+        self.job.report_edges(graph.edges().iter().sum())?;
+        let start = Barrier(self.problem, barrier).inside(&graph, start)?;
+        let start =
+            start.ok_or_else(|| Error::NoEstimate(self.problem.obstacle("the likelihood overflows")))?;
+        self.descend(graph, start, barrier, limit)
+    }
+
+    fn descend(
+        &mut self,
+        graph: Support,
+        start: Trial<Spectral>,
+        barrier: f64,
+        limit: usize,
+    ) -> Result<(Candidate, usize)> {
+        if tune("TRACE", 0.0) > 1.0 {
+            eprintln!(" refit {barrier} {:?}", graph.edges());
+        }
+        let goal = Goal::Gain((tune("CENTRED", CENTRED) * barrier).max(DEVIANCE_LEFT / self.values), limit);
+        let (trial, steps) = descend(
+            &Barrier(self.problem, barrier),
+            &graph,
+            start,
+            goal,
+            &mut Factorised::default(),
+            self.job,
+        )?;
+        // An eigendecomposition with the V_r, and about one factorisation of the Hessian.
+        let cost = |(&d, entries): (&usize, usize)| {
+            10.0 * (d as f64).powi(3) + (entries as f64).powi(3).min(1e10) / 3.0
+        };
+        self.effort += steps as f64 * graph.sizes.iter().zip(graph.counts()).map(cost).sum::<f64>();
+        self.iterations += steps;
+        Ok((Candidate { graph, trial }, steps))
+    }
+}
