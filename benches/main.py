@@ -1,10 +1,10 @@
-"""Runs the benchmarks that are named, or `speed`. Start it with benches/run."""
+"""Runs the benchmarks that are named, or `speed` and `graphs`. Start it with benches/run."""
 
 import argparse
 from pathlib import Path
 
-from choice import choice
 from cluster import cluster
+from graphs import graphs
 from growth import growth
 from harness import Bench
 from interfaces import arrays, interfaces
@@ -14,7 +14,7 @@ from speed import speed, variety
 
 if __name__ == "__main__":
     suites = {
-        suite.__name__: suite for suite in (speed, variety, layouts, jobs, choice, interfaces, arrays, cluster, growth)
+        suite.__name__: suite for suite in (speed, variety, layouts, jobs, graphs, interfaces, arrays, cluster, growth)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True)
@@ -22,5 +22,5 @@ if __name__ == "__main__":
     parser.add_argument("suites", nargs="*", default="speed", choices=suites)
     arguments = parser.parse_args()
     arguments.data.mkdir(parents=True, exist_ok=True)
-    for name in [arguments.suites] if isinstance(arguments.suites, str) else arguments.suites:
+    for name in ["speed", "graphs"] if isinstance(arguments.suites, str) else arguments.suites:
         suites[name](Bench(arguments.binary, arguments.data))

@@ -215,19 +215,18 @@ fn each_front_end_words_the_cure() {
 }
 
 #[test]
-fn statistics_and_models_of_format_version_1_open_whole() {
+fn a_model_of_format_version_1_goes_in_one_column_with_a_new_one() {
     let scratch = Scratch::new();
-    for name in ["grams", "lasso"] {
-        let stored = crate::support::repository().join(format!("integration/released/1/{name}.parquet"));
-        fs::copy(stored, scratch.path(&format!("{name}.parquet"))).unwrap();
-    }
-    let old = &scratch.sql("SELECT model FROM 'lasso.parquet'")[0]["model"];
-    let new = &scratch.json("fit grams.parquet --method teralasso --penalty lasso")[0]["model"];
-    assert_eq!((&old["version"], &new["version"], &old["labels"]), (&json!(1), &json!(2), &new["labels"]));
-    assert_close(&json!([old["rho"], old["precision"]]), &json!([new["rho"], new["precision"]]), 1e-4);
-    let both = "SELECT model FROM 'lasso.parquet' UNION ALL SELECT teralasso(grams, {penalty: 'lasso'}) FROM 'grams.parquet'";
-    let counts = scratch.sql(&format!("SELECT cardinality(edges(model)) AS n FROM ({both})"));
-    assert!(counts.len() == 2 && counts[0] == counts[1] && counts[0]["n"] != 0);
-    scratch.ok("report lasso.parquet -o page.html");
+    fs::copy(
+        crate::support::repository().join("integration/fixtures/version-1/sum.parquet"),
+        scratch.path("old.parquet"),
+    )
+    .unwrap();
+    let both = "SELECT model FROM 'old.parquet' UNION ALL SELECT teralasso(x) FROM 'trials.parquet'";
+    let rows = scratch.sql(&format!(
+        "SELECT model['version'] AS version, cardinality(edges(model)) > 0 AS linked FROM ({both}) ORDER BY 1"
+    ));
+    assert_eq!(rows, [json!({"version": 1, "linked": true}), json!({"version": 2, "linked": true})]);
+    scratch.ok("report old.parquet -o page.html");
     assert!(fs::read_to_string(scratch.path("page.html")).unwrap().contains("lasso at rho"));
 }

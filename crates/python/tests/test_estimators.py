@@ -142,3 +142,31 @@ def test_an_unfinished_fit_warns():
 def test_bad_parameters(estimator, says, x):
     with pytest.raises(ValueError, match=says):
         estimator.fit(x)
+
+
+def test_the_parameters_are_the_options_of_each_estimator():
+    for kind in (kronfusion.FlipFlop, kronfusion.TeraLasso, kronfusion.Gemini, kronfusion.Tlasso):
+        parameters = {name.replace("n_edges", "edges") for name in kind().get_params()}
+        assert parameters | {"labels"} == set(kronfusion._native.Session.options()[kind._method])
+
+
+def test_messages_are_in_the_words_of_python():
+    x = np.random.default_rng(0).normal(size=(1, 12, 10, 6)) + 30 * np.arange(6)
+    with pytest.warns(UserWarning, match=r"mode 2 .* mean=\[2\]"):
+        kronfusion.Gemini().fit(x)
+    x = np.random.default_rng(0).normal(size=(40, 3, 4))
+    x[:3, 0, 0] = np.nan
+    with pytest.raises(ValueError, match='missing="drop"'):
+        kronfusion.FlipFlop().fit(x)
+    with pytest.warns(UserWarning, match="dropped: 3"):
+        assert kronfusion.FlipFlop(missing="drop").fit(x).n_dropped_ == 3
+
+
+def test_samples_are_matched_to_a_model_by_their_labels(tmp_path):
+    x = np.random.default_rng(0).normal(size=(50, 3, 4)) * np.array([[1], [10], [100]])
+    model = kronfusion.FlipFlop().fit(x, labels=[["a", "b", "c"], None])
+    flipped = model.score_samples(x[:, ::-1], labels=[["c", "b", "a"], None])
+    np.testing.assert_allclose(flipped, model.score_samples(x))
+    model.save(tmp_path / "model.parquet")
+    with pytest.warns(UserWarning, match="from a to c"):
+        kronfusion.load(tmp_path / "model.parquet").score_samples(x)

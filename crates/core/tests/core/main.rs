@@ -3,5 +3,6 @@
 mod dense;
 mod flip_flop;
 mod grams;
+mod graphs;
 mod models;
 mod sparse;

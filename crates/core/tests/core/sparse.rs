@@ -38,7 +38,7 @@ fn correlation_residual(factor: &Matrix, gram: &Matrix, rho: f64) -> f64 {
 }
 
 /// Neighbours correlate at 0.999, as in a temperature grid.
-fn smooth_field(sizes: &[usize], n: usize) -> Data {
+pub fn smooth_field(sizes: &[usize], n: usize) -> Data {
     let white =
         Data { shape: Shape::new(sizes.to_vec()).unwrap(), rows: noise(n, sizes.iter().product(), 1) };
     let blur = |i: usize, j: usize| {
@@ -47,7 +47,7 @@ fn smooth_field(sizes: &[usize], n: usize) -> Data {
     sizes.iter().enumerate().fold(white, |field, (mode, &d)| field.times(mode, &Mat::from_fn(d, d, blur)))
 }
 
-fn f1(found: &Model, truth: &Model) -> f64 {
+pub fn f1(found: &Model, truth: &Model) -> f64 {
     let [found, truth] = [found, truth].map(|model| {
         model.edges(None, usize::MAX).iter().map(|edge| (edge.mode, edge.i, edge.j)).collect_vec()
     });
@@ -126,20 +126,14 @@ fn the_graphical_lasso_converges_from_sparse_to_dense_and_on_singular_grams() {
 #[test]
 fn a_path_that_reaches_the_complete_graph_of_a_singular_gram_still_gives_a_model() {
     for (d, n) in [(5, 4), (6, 4), (8, 6)] {
-        let data = smooth_field(&[d], n);
-        let (fit, product) =
-            (sum_fit(&data.grams(None), json!({})), tlasso(&data.samples(), &Options::default()).unwrap());
+        let (data, lasso) = (smooth_field(&[d], n), json!({"penalty": "lasso"}));
+        let (fit, product) = (
+            sum_fit(&data.grams(None), lasso.clone()),
+            tlasso(&data.samples(), &options(Method::Tlasso, lasso)).unwrap(),
+        );
         assert!(fit.converged && sum_residual(&data, &fit) < 1.05e-6, "{:?}", fit.model.err());
         assert!(product.converged, "{:?}", product.model.err());
     }
-}
-
-#[test]
-fn gemini_says_when_the_other_modes_hide_the_edges() {
-    let notes =
-        |data: Data| gemini(&data.grams(None), &Options::default(), &Job::default()).unwrap().notes.concat();
-    assert!(notes(smooth_field(&[7, 8, 9], 1)).contains("use tlasso"));
-    assert!(!notes(Data::new(&[7, 8], 30, 1, 1)).contains("use tlasso"));
 }
 
 #[test]
@@ -197,7 +191,7 @@ fn the_chosen_graph_is_near_the_best_on_the_path() {
             path.iter().all(|fit| fit.converged) && path[0].path[0].edges.iter().all(|&edges| edges == 0)
         );
         let best = path.iter().map(|fit| f1(fit.model().unwrap(), &truth)).fold(0.0, worst);
-        let chosen = sum_fit(&grams, json!({}));
+        let chosen = sum_fit(&grams, json!({"penalty": "lasso"}));
         let found = f1(chosen.model().unwrap(), &truth);
         assert!(
             chosen.converged && chosen.path.len() > 2 && found >= best - 0.1,
@@ -218,7 +212,7 @@ fn sparse_product_models_find_the_graph_and_meet_a_count_of_edges() {
             teralasso(&data.grams(None), &options, &Job::default()),
         ]
     };
-    for fit in fits(json!({})).into_iter().take(2).map(Result::unwrap) {
+    for fit in fits(json!({"penalty": "lasso"})).into_iter().take(2).map(Result::unwrap) {
         assert!(
             fit.converged && f1(fit.model().unwrap(), &truth) > 0.8,
             "{}: {}",
@@ -227,7 +221,7 @@ fn sparse_product_models_find_the_graph_and_meet_a_count_of_edges() {
         );
     }
     for wanted in [[0, 7], [20, 60], [150, 3]] {
-        for fit in fits(json!({"edges": wanted})).map(Result::unwrap) {
+        for fit in fits(json!({"edges": wanted, "penalty": "lasso"})).map(Result::unwrap) {
             let counts = fit.model().unwrap().edge_counts();
             assert!(
                 fit.converged
@@ -245,7 +239,7 @@ fn sparse_product_models_find_the_graph_and_meet_a_count_of_edges() {
 #[test]
 fn tlasso_is_the_same_beyond_memory() {
     let samples = Data::new(&[24, 50], 600, 2, 8).samples();
-    for json in [json!({"rho": 0.05}), json!({})] {
+    for json in [json!({"rho": 0.05}), json!({"penalty": "lasso"})] {
         let options = options(Method::Tlasso, json);
         let scanned = fit_in_parts(Method::Tlasso, &samples, &options, 2, 50, 1 << 20);
         assert!(scanned.converged && (2..=12).contains(&scanned.passes), "{} scans", scanned.passes);

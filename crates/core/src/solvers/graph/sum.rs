@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::barrier::{Barrier, Spectral};
-use super::criterion::{Criterion, independence, tune};
+use super::criterion::{Criterion, independence};
 use super::moves::Moves;
 use super::neighbourhoods::Ranking;
 use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend};
@@ -92,7 +92,6 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
 
 impl Search<'_> {
     fn run(&mut self, first: Support, options: &Options) -> Result<(Vec<PathPoint>, Factors)> {
-        let clock = std::time::Instant::now();
         let baseline = self.values * self.problem.objective_without_edges();
         let mut path = vec![PathPoint { rho: Vec::new(), edges: vec![0; first.sizes.len()], score: 0.0 }];
         let mut record = |search: &Self, found: &Candidate| {
@@ -101,15 +100,6 @@ impl Search<'_> {
                 edges: found.graph.edges(),
                 score: search.score(found) - baseline,
             });
-            if tune("TRACE", 0.0) > 0.0 {
-                eprintln!(
-                    "{:?} {:?} {} effort {:.1e}",
-                    clock.elapsed(),
-                    path.last(),
-                    search.iterations,
-                    search.effort
-                );
-            }
         };
         let cliques =
             self.problem.grams().iter().zip(&first.entries).map(|(gram, entries)| by_cliques(gram, entries));
@@ -126,8 +116,7 @@ impl Search<'_> {
         for _ in 0..MOST_ROUNDS {
             let (grown, edges) =
                 (self.grown(&best)?, |graph: &Support| graph.edges().iter().sum::<usize>() as f64);
-            if self.effort > tune("EFFORT", EFFORT) && edges(&grown) > (1.0 + FEW_EDGES) * edges(&best.graph)
-            {
+            if self.effort > EFFORT && edges(&grown) > (1.0 + FEW_EDGES) * edges(&best.graph) {
                 self.is_cut_short = self.criteria[0].wanted.is_none();
                 break;
             }
@@ -138,7 +127,7 @@ impl Search<'_> {
             let gain = self.score(&best) - self.score(&next);
             best = next;
             record(self, &best);
-            if gain < tune("GAIN", LEAST_GAIN) * Criterion::total(&self.criteria, &best.graph.edges())
+            if gain < LEAST_GAIN * Criterion::total(&self.criteria, &best.graph.edges())
                 || self.effort > MOST_EFFORT
             {
                 break;
@@ -262,10 +251,7 @@ impl Search<'_> {
         barrier: f64,
         limit: usize,
     ) -> Result<(Candidate, usize)> {
-        if tune("TRACE", 0.0) > 1.0 {
-            eprintln!(" refit {barrier} {:?}", graph.edges());
-        }
-        let goal = Goal::Gain((tune("CENTRED", CENTRED) * barrier).max(DEVIANCE_LEFT / self.values), limit);
+        let goal = Goal::Gain((CENTRED * barrier).max(DEVIANCE_LEFT / self.values), limit);
         let (trial, steps) = descend(
             &Barrier(self.problem, barrier),
             &graph,

@@ -20,6 +20,8 @@ mod newton;
 mod problem;
 mod proximal;
 mod smooth;
+#[cfg(test)]
+mod tests;
 
 use admm::Admm;
 use itertools::Itertools;
