@@ -170,7 +170,7 @@ fn a_long_table_names_the_sample_at_fault() {
     scratch.fails(
         1,
         &format!("grams long.parquet extra.parquet {flags}"),
-        &["trial = t7 has cell [2, 2] more than once"],
+        &["trial = t7 has cell [side = right, lag = -5] more than once"],
     );
     copy(
         &scratch,

@@ -138,9 +138,7 @@ fn the_last_write_survives_a_reset_and_a_key_that_may_not_be_looked_for() {
 #[test]
 fn a_glob_lists_only_what_it_can_match_and_a_log_above_it_is_seen() {
     let (mut scratch, runtime, address) = bucket(false);
-    let is_wide = |head: &str| {
-        head.contains("list-type") && (!head.contains("prefix=") || head.contains("prefix=eeg%2F "))
-    };
+    let is_wide = |head: &str| head.contains("list-type") && !head.contains("prefix=");
     let fault = move |_, head: &str| is_wide(head).then_some(Fault::Status("400 Bad Request"));
     scratch.environment = s3_environment(runtime.block_on(servers::proxy(address, fault)), SECRET);
     assert_eq!(scratch.json("grams 's3://lab/ee*/day=2'")[0]["grams"]["n"], 70);

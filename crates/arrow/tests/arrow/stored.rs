@@ -60,7 +60,7 @@ fn newer_versions_and_contradictions_are_refused() {
     let model =
         Fit::to_array(&[Some(teralasso(&grams(None), &Options::default(), &Job::default()).unwrap())]);
     let cases = [
-        ("version", i64::array(vec![Some(2)]), "upgrade kronfusion"),
+        ("version", i64::array(vec![Some(3)]), "upgrade kronfusion"),
         ("kind", String::array(vec![Some("ratio".into())]), "'product' or 'sum'"),
         ("precision", Vec::array(vec![Some(vec![vec![1.0; 4]])]), "precision does not fit"),
     ];

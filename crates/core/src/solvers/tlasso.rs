@@ -68,7 +68,7 @@ pub(crate) async fn solve(
 async fn counted(
     solver: &mut FlipFlop<'_>,
     mut update: Sparse,
-    Sampled { axes, n, centring, .. }: &Sampled,
+    sampled @ Sampled { axes, n, centring, .. }: &Sampled,
     options: &Options,
     job: &Job,
 ) -> Result<(Iterate<Sparse>, Choice)> {
@@ -79,8 +79,10 @@ async fn counted(
         .zip(&criteria)
         .map(|(&d, criterion)| ModeGraph::empty(d, criterion.clone()))
         .collect_vec();
-    update.rule = Rule::Choosing(graphs.clone());
-    let mut iterate = solver.begin(update, Some(solver.first_roots().to_vec())).await?;
+    let roots = sampled.diagonal_roots();
+    (update.rule, update.factors) =
+        (Rule::Choosing(graphs.clone()), roots.iter().map(whitener::square).collect());
+    let mut iterate = solver.begin(update, Some(roots)).await?;
     let point = |iterate: &Iterate<Sparse>, graphs: &[ModeGraph]| {
         let edges = graphs.iter().map(ModeGraph::edges).collect_vec();
         PathPoint {

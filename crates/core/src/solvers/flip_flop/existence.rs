@@ -121,23 +121,22 @@ pub(super) fn independent_samples(held: &Held, variances: &[f64], noise: &Noise)
 }
 
 /// Scales for the indices that bring the cell variances near each other, whatever units they came in.
-pub(super) fn equilibrate(shape: &Shape, variances: &[f64]) -> Vec<Vec<f64>> {
+///
+/// A mode whose variances are within a factor of `spread` is left alone.
+pub(super) fn equilibrate(shape: &Shape, variances: &[f64], spread: f64) -> Vec<Vec<f64>> {
     /// Sinkhorn's scaling settles in two or three rounds where there is a solution, and never where there is none.
     const ROUNDS: usize = 30;
-    /// Variances this far apart cost two digits, of the ten that there are to spare.
-    const HARMLESS: f64 = 100.0;
     let mut weights = shape.sizes().iter().map(|&d| vec![1.0; d]).collect_vec();
     for _ in 0..ROUNDS {
         let mut settled = true;
         for mode in 0..shape.order() {
             let sums = grid::contract(shape, variances, &weights, mode);
             let weighted = sums.iter().zip(&weights[mode]).map(|(sum, weight)| sum * weight);
-            // Unit weights cost nothing to apply, so a spread that does no harm is left alone.
             if weighted
                 .filter(|sum| sum.is_normal())
                 .minmax()
                 .into_option()
-                .is_some_and(|(low, high)| high > HARMLESS * low)
+                .is_some_and(|(low, high)| high > spread * low)
             {
                 settled = false;
                 weights[mode] =

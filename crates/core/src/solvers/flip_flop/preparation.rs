@@ -44,6 +44,14 @@ pub(super) struct Preparation {
     pub shrinkage: Option<Arc<Shrinkage>>,
 }
 
+/// Variances this far apart cost two digits, of the ten that there are to spare. Unit weights cost nothing to apply.
+const HARMLESS: f64 = 100.0;
+
+fn roots(weights: &[Vec<f64>]) -> Vec<Matrix> {
+    let root = |weights: &Vec<f64>| weights.iter().map(|weight| weight.sqrt()).collect_vec();
+    weights.iter().map(|weights| linalg::from_diagonal(&root(weights))).collect()
+}
+
 impl Sampled {
     pub fn new(axes: &Axes, pass: SampleAccumulator, mean: Option<&Centring>) -> Result<Self> {
         let (shape, (state, reservoir)) = (axes.shape(), pass.finish()?);
@@ -77,19 +85,20 @@ impl Sampled {
         })
     }
 
+    /// The roots of the best model without edges, which is the same model in any units.
+    pub fn diagonal_roots(&self) -> Vec<Matrix> {
+        roots(&existence::equilibrate(self.axes.shape(), &self.variances, 1.0 + 1e-9))
+    }
+
     /// Evens out the units. An estimator that `needs_full_rank` fails here if the samples are too few.
     pub(super) fn prepare(&self, shrinkage: f64, needs_full_rank: bool) -> Result<Preparation> {
         let shape = self.axes.shape();
-        let roots = |weights: &[Vec<f64>]| {
-            let root = |weights: &Vec<f64>| weights.iter().map(|weight| weight.sqrt()).collect_vec();
-            weights.iter().map(|weights| linalg::from_diagonal(&root(weights))).collect()
-        };
         if shrinkage > 0.0 {
             let shrinkage = Shrinkage::new(shape, shrinkage, self.variances.clone())?;
-            let roots = roots(&existence::equilibrate(shape, shrinkage.variances()));
+            let roots = roots(&existence::equilibrate(shape, shrinkage.variances(), HARMLESS));
             return Ok(Preparation { roots, noise: None, shrinkage: Some(shrinkage.into()) });
         }
-        let weights = existence::equilibrate(shape, &self.variances);
+        let weights = existence::equilibrate(shape, &self.variances, HARMLESS);
         let noise = Noise::new(shape, self.rounding, &self.kept.centre, &weights, needs_full_rank);
         if needs_full_rank {
             existence::check_count(&self.axes, self.n, self.n - u64::from(self.centring.is_per_cell(shape)))?;

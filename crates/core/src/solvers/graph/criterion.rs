@@ -25,8 +25,9 @@ pub(crate) struct Criterion {
 const CHOICE: f64 = 1.0;
 /// The same for a sum model, whose edges the other modes dilute. With few samples this finds more of them.
 const SUM_CHOICE: f64 = 0.7;
-/// The same for the first edge, which also decides whether the mode has a graph at all.
-const FIRST_CHOICE: f64 = 3.0;
+/// What is added to that for the first edge, and in falling shares for the next. They decide whether the mode has a
+/// graph at all, and cost a true graph little.
+const FIRST_CHOICE: f64 = 2.0;
 /// Akaike's price, below which an edge makes predictions worse.
 pub(super) const LEAST_PRICE: f64 = 2.0;
 
@@ -61,7 +62,7 @@ impl Criterion {
     /// What the last of so many edges must lower the deviance by.
     pub(super) fn price(&self, edges: usize) -> f64 {
         let choices = (self.pairs + 1).saturating_sub(edges) as f64 / edges.max(1) as f64;
-        let weight = if edges == 1 { FIRST_CHOICE } else { self.choice };
+        let weight = self.choice + FIRST_CHOICE / edges.max(1) as f64;
         self.fibres.ln().max(LEAST_PRICE) + weight * choices.ln().max(0.0)
     }
 

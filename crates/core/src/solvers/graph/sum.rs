@@ -10,9 +10,9 @@ use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend};
 use super::selection::{by_cliques, dependence};
 use crate::linalg::{self, Matrix, per_mode};
 use crate::solvers::sparse::{Choice, Factors};
-use crate::solvers::teralasso::Problem;
 use crate::solvers::teralasso::hessian::Support;
-use crate::{Error, Grams, Job, Options, Part, PathPoint, Result, message};
+use crate::solvers::teralasso::{Problem, Solution};
+use crate::{Error, Grams, Job, Options, Part, PathPoint, Penalty, Result, message};
 
 /// The weights of the barrier, in turn. The first rounds are taken on the way down.
 const BARRIERS: [f64; 3] = [1.0, 0.1, 0.01];
@@ -142,10 +142,14 @@ impl Search<'_> {
             descend(&exact, &graph, trial, goal, &mut Factorised::default(), self.job)?;
         if options.max_iterations.is_none() {
             self.problem.check_resolved(&factors, &curvature.eigen)?;
-        }
-        if residual > options.tol && options.max_iterations.is_none() {
-            let cause = format!("the residual on the chosen graph is still {residual:.1e}");
-            return Err(Error::NoEstimate(self.problem.obstacle(&cause)));
+            if residual > options.tol {
+                // The V_r are too rough for factors this ill-conditioned. The lasso's solver has the exact Hessian.
+                let on_graph = self.problem.tangent(Penalty::Count, &vec![0.0; factors.len()], &factors);
+                let Solution { point, iterations } =
+                    on_graph.solve(Some(factors), options.tol, None, self.job)?;
+                let iterations = iterations + steps + self.iterations;
+                return Ok(Factors { factors: point.factors, residual: point.residual, iterations });
+            }
         }
         let iterations = steps + if options.max_iterations.is_some() { 0 } else { self.iterations };
         Ok(Factors { factors, residual, iterations })
