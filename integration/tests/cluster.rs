@@ -155,6 +155,7 @@ fn every_function_and_layout_gives_the_same_on_workers() {
         "SELECT flip_flop(x, {tol: 1e-9})['precision'] FROM (SELECT x FROM 's3://lab/eeg/day=1' UNION ALL SELECT x FROM 's3://lab/eeg' WHERE day = 2)".into(),
         "SELECT count(*) FROM (SELECT x FROM 'small' LIMIT 7)".into(),
         "SELECT sum(id) FROM (SELECT id FROM 'small' WHERE id > 3 LIMIT 4294967297)".into(),
+        "SELECT array_agg(id)[1000], first_value(day), last_value(id) FROM 's3://lab/eeg'".into(),
         format!("SELECT part FROM ({halves}) ORDER BY part LIMIT 3"),
         format!("SELECT DISTINCT part, count(*) OVER (ORDER BY part) FROM ({halves}) ORDER BY 1"),
         format!("SELECT part, tensor_grams(x)['n'] FROM ({halves}) GROUP BY part ORDER BY part"),

@@ -38,6 +38,14 @@ fn the_same_labels_in_another_order_are_aligned_and_others_are_refused() {
     assert_close(&distances("cab.parquet"), &distances("abc.parquet"), 1e-6);
     scratch.fails(1, &score("abd.parquet"), &["ch_d", "ch_c"]);
 
+    scratch.sql("COPY (SELECT tensor(tensor_stack(ch_c, ch_a, ch_b), [3, 8]) AS x FROM 'cab.parquet') TO 'tagged.parquet'");
+    for x in ["x", "coalesce(x, x)", "CASE WHEN x IS NOT NULL THEN x END"] {
+        let query = format!(
+            "SELECT mahalanobis(y, (SELECT model FROM 'm_abc.parquet')) AS d FROM (SELECT {x} AS y FROM 'tagged.parquet')"
+        );
+        assert_close(&column(&scratch.sql(&query), "d"), &distances("abc.parquet"), 1e-6);
+    }
+
     let apart =
         scratch.sql("SELECT fisher_rao(a.model, b.model) AS d FROM 'm_abc.parquet' a, 'm_cab.parquet' b");
     assert!(apart[0]["d"].as_f64().unwrap() < 1e-3, "{apart:?}");
@@ -67,6 +75,8 @@ fn what_depends_on_order_sees_the_order_of_the_files() {
     assert_eq!(wrong[0]["n"], 0);
     let first = scratch.sql("SELECT min(id) AS low, max(id) AS high, sum(x[1]) FROM (SELECT * FROM 't.parquet' LIMIT 9000 OFFSET 7)");
     assert_eq!((&first[0]["low"], &first[0]["high"]), (&json!(7), &json!(9006)));
+    let beside = "SELECT id, row_number() OVER () AS place, sum(x[1]) OVER (PARTITION BY id % 3), rank() OVER (ORDER BY x[2]) FROM 't.parquet'";
+    assert!(scratch.sql(&format!("SELECT * FROM ({beside}) WHERE place != id + 1")).is_empty());
     let union = "SELECT 2 AS part, id FROM 't.parquet' UNION ALL SELECT 1, id FROM 't.parquet'";
     let top = scratch.sql(&format!("SELECT part, id FROM ({union}) ORDER BY part LIMIT 2"));
     assert_eq!(top, [json!({"part": 1, "id": 0}), json!({"part": 1, "id": 1})]);
@@ -146,6 +156,7 @@ fn a_partitioned_copy_replaces_only_the_partitions_that_it_writes() {
     scratch.ok(&copy("(0, 'y', 4)"));
     scratch.fails(1, &copy("(5, 'x', 5), (0, 'x', 6)"), &["out/a=0/b=x", "--overwrite"]);
     scratch.ok(&(copy("(0, 'x', 7)") + " --overwrite"));
+    scratch.fails(1, &copy("(1, '', 8)"), &["read back as NULL"]);
     let rows = scratch.sql("SELECT a, b, v FROM 'out' ORDER BY v");
     assert_eq!(
         ["a", "b", "v"].map(|name| column(&rows, name)),

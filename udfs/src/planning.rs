@@ -5,13 +5,16 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue, plan_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Union};
 use datafusion::optimizer::AnalyzerRule;
 use itertools::Itertools;
-use kronfusion_arrow::Tag;
-use kronfusion_core::MAX_ORDER;
+use kronfusion_arrow::{Hints, Layout, Tag};
+use kronfusion_core::{Axes, MAX_ORDER};
+use serde_json::json;
 
+use crate::expr_fn;
 use crate::scalars::tensor;
 
 /// Plans a short list of positive integers, such as `[3, 4]`, as one literal.
@@ -46,17 +49,26 @@ impl AnalyzerRule for TensorChecks {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let mut relabelled = false;
         plan.transform_up_with_subqueries(|plan| {
             if let LogicalPlan::Union(union) = &plan {
                 check_union(union)?;
             }
             let schema = datafusion::logical_expr::utils::merge_schema(&plan.inputs());
-            plan.map_expressions(|expr| {
-                expr.transform_up(|expr| {
-                    check_branches(&expr, &schema)?;
-                    Ok(tensor::pin_type(&expr).map_or(Transformed::no(expr), Transformed::yes))
-                })
-            })
+            let names = NamePreserver::new(&plan);
+            let plan = plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                let checked = expr.transform_up(|expr| match check_branches(&expr, &schema)? {
+                    Some(axes) => Ok(Transformed::yes(labelled(expr, &axes))),
+                    None => Ok(tensor::pin_type(&expr).map_or(Transformed::no(expr), Transformed::yes)),
+                })?;
+                Ok(checked.update_data(|expr| name.restore(expr)))
+            })?;
+            // The labels that an expression has kept are part of the schemas above it.
+            relabelled |= plan.transformed;
+            let is_stale =
+                relabelled && matches!(plan.data, LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_));
+            if is_stale { plan.map_data(LogicalPlan::recompute_schema) } else { Ok(plan) }
         })
         .data()
     }
@@ -73,8 +85,9 @@ fn check_union(union: &Union) -> Result<()> {
     Ok(())
 }
 
-/// `CASE` and `coalesce` also put the values of several columns in one.
-fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<()> {
+/// `CASE` and `coalesce` also put the values of several columns in one. They drop the tag, so this returns the
+/// axes of branches that have labels.
+fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<Option<Axes>> {
     let branches = match expr {
         Expr::Case(case) => {
             case.when_then_expr.iter().map(|(_, then)| &**then).chain(case.else_expr.as_deref()).collect_vec()
@@ -82,7 +95,7 @@ fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<()> {
         Expr::ScalarFunction(call) if ["coalesce", "nvl"].contains(&call.name()) => {
             call.args.iter().collect()
         }
-        _ => return Ok(()),
+        _ => return Ok(None),
     };
     let tags = branches.iter().filter_map(|branch| Tag::of(&branch.to_field(schema).ok()?.1).ok());
     let tags = tags.filter(|tag| *tag != Tag::default()).collect_vec();
@@ -93,7 +106,14 @@ fn check_branches(expr: &Expr, schema: &DFSchema) -> Result<()> {
             expr.schema_name()
         );
     }
-    check_tags(tags.into_iter(), || expr.schema_name().to_string())
+    check_tags(tags.into_iter(), || expr.schema_name().to_string())?;
+    let axes =
+        |branch: &&Expr| Layout::new(&branch.to_field(schema).ok()?.1, Hints::default()).ok()?.axes().ok()?;
+    Ok(branches.iter().filter_map(axes).find(|axes| axes.labels().is_some()))
+}
+
+fn labelled(values: Expr, axes: &Axes) -> Expr {
+    expr_fn::tensor(values, axes.shape().sizes(), json!({ "names": axes.names(), "labels": axes.labels() }))
 }
 
 fn check_tags(tags: impl Iterator<Item = Tag>, place: impl Fn() -> String) -> Result<()> {

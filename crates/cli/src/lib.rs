@@ -64,9 +64,7 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     (settings.threads, settings.memory_limit) =
         (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
     (settings.anonymous, settings.wording) = (arguments.running.anonymous, Some(Arc::new(words) as _));
-    if settings.memory_limit.is_some() {
-        return_memory_promptly();
-    }
+    settings.memory_limit.into_iter().for_each(return_memory_promptly);
     if let Some(threads) = settings.threads {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
         pool.build_global().map_err(|error| DataFusionError::External(error.into()))?;
@@ -106,20 +104,27 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
 
 /// mimalloc keeps freed memory for a second, in which a job of many groups can free more than its whole limit.
 #[allow(unsafe_code)]
-fn return_memory_promptly() {
+fn return_memory_promptly(limit: usize) {
     /// `mi_option_purge_delay` of mimalloc.h, in milliseconds. The bindings have no name for it.
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+    /// Above this limit, what the allocator holds on to is small beside it, and speed matters more.
+    const TIGHT: usize = 2 << 30;
     // SAFETY: setting an option is not thread-safe, and no other thread has been started.
-    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, 10) }
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, if limit < TIGHT { 1 } else { 10 }) }
+    // Arrow reserves far more than it fills when it takes rows of lists, and a huge page counts whole once touched.
+    #[cfg(target_os = "linux")]
+    if limit < TIGHT {
+        // SAFETY: this sets a flag of the process, and reads no memory.
+        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1u64, 0u64, 0u64, 0u64) };
+    }
 }
 
 /// Waits for Ctrl-C or SIGTERM, which are caught from this call on.
 #[cfg(unix)]
 fn stop_signal() -> Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
-    /// Caught, a file size limit fails the write instead of killing the process.
-    const SIGXFSZ: i32 = 25;
-    drop(signal(SignalKind::from_raw(SIGXFSZ))?);
+    // Caught, a file size limit fails the write instead of killing the process.
+    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {
         tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }

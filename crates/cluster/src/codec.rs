@@ -23,7 +23,7 @@ use datafusion_proto::physical_plan::{
 };
 use datafusion_proto::protobuf::physical_expr_node::ExprType;
 use datafusion_proto::protobuf::{self, PhysicalExprNode, PhysicalExtensionExprNode, PhysicalPlanNode};
-use kronfusion::execution::{NameRows, OpenShare, Pass, Reading, TensorScanExec, Wrapper, scans};
+use kronfusion::execution::{NameRows, OpenShare, Pass, Reading, TensorScanExec, Unprinted, Wrapper, scans};
 use kronfusion_udfs::execution::{is_tensor_function, planned_function};
 use prost::Message;
 
@@ -184,6 +184,7 @@ impl PhysicalProtoConverterExtension for Expressions {
         expr: &Arc<dyn PhysicalExpr>,
         codec: &dyn PhysicalExtensionCodec,
     ) -> Result<PhysicalExprNode> {
+        let expr = expr.downcast_ref().map_or(expr, |Unprinted([model])| model);
         let nothing = Arc::new(Schema::empty());
         if expr.is::<ScalarSubqueryExpr>()
             && let ColumnarValue::Scalar(value) =

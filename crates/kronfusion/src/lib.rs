@@ -54,7 +54,8 @@ pub mod frontend {
 #[doc(hidden)]
 pub mod execution {
     pub use crate::plan::{
-        Behaviour, NameRows, Pass, Placement, Rows, TensorPlans, Wrapper, has_estimator, holds_left, scans,
+        Behaviour, NameRows, Pass, Placement, Rows, TensorPlans, Unprinted, Wrapper, has_estimator,
+        holds_left, scans,
     };
     pub use crate::store::{Address, Admit, Redirects, is_unreachable};
     pub use crate::table::{OpenShare, Reading, Share, TensorScanExec};

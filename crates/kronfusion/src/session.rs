@@ -19,7 +19,7 @@ use kronfusion_core::Wording;
 use kronfusion_udfs::execution::{FrontEnd, ShapeLiterals, TensorChecks, machine_memory};
 use kronfusion_udfs::{Progress, aggregate_functions, scalar_functions};
 
-use crate::plan::{HoldModels, InFileOrder, ModelsBelowUnnest, TensorPlans};
+use crate::plan::{HoldModels, InFileOrder, ModelsBelowUnnest, TensorPlans, UnorderedWindowsFirst};
 use crate::sources;
 use crate::store::{CloudStores, Redirects};
 
@@ -46,6 +46,7 @@ fn with_rules(mut builder: SessionStateBuilder, order: InFileOrder) -> SessionSt
     builder.expr_planners().get_or_insert_default().insert(0, Arc::new(ShapeLiterals));
     // Type coercion gives every input of a union the tags of the first, so the check has to come before it.
     builder.analyzer().get_or_insert_default().rules.insert(0, Arc::new(TensorChecks));
+    builder.analyzer().get_or_insert_default().rules.push(Arc::new(UnorderedWindowsFirst));
     let rules = &mut builder.physical_optimizers().get_or_insert_default().rules;
     if let Some(at) = rules.iter().position(|rule| rule.name() == JoinSelection::new().name()) {
         rules.insert(at + 1, Arc::new(HoldModels));

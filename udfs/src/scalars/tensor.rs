@@ -67,7 +67,10 @@ fn returns(args: &ReturnFieldArgs<'_>) -> Result<Field> {
     if let Some(text) = literal(2).filter(|options| options.try_as_str().is_some()) {
         let options = arguments::options(text)?;
         dtype = hints(&options)?.dtype;
-        let names = options.get("names").map(|names| serde_json::from_value::<Vec<String>>(names.clone()));
+        let names = options
+            .get("names")
+            .filter(|names| !names.is_null())
+            .map(|names| serde_json::from_value::<Vec<String>>(names.clone()));
         let names = names.transpose().map_err(|_| plan_datafusion_err!("names is one name per mode"))?;
         let labels = options.get("labels").map(parse_labels).transpose();
         axes = labels

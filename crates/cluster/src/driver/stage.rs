@@ -30,7 +30,7 @@ use datafusion::physical_plan::{
 };
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use kronfusion::execution::{Behaviour, NameRows, Pass, Rows, TensorScanExec, Wrapper, holds_left};
+use kronfusion::execution::{Behaviour, NameRows, Pass, Rows, TensorScanExec, Wrapper, holds_left, scans};
 use kronfusion::{Fit, Stored};
 
 use super::Cluster;
@@ -107,7 +107,10 @@ fn is_stage(node: &Plan) -> bool {
         || node.is::<LocalLimitExec>()
         || node.is::<Wrapper<NameRows>>()
         || node.is::<Wrapper<Pass>>()
-        || node.downcast_ref::<AggregateExec>().is_some_and(|node| *node.mode() == AggregateMode::Partial);
+        || node.downcast_ref::<AggregateExec>().is_some_and(|aggregate| {
+            // The states of several workers would be merged in any order.
+            *aggregate.mode() == AggregateMode::Partial && !scans(node).iter().any(|scan| scan.is_in_order())
+        });
     !has_huge_limit(node)
         && (by_row || broadcasts(node))
         && node.children().into_iter().skip(usize::from(!by_row)).all(is_stage)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::catalog::default_table_source::source_as_provider;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{TableReference, plan_err};
+use datafusion::datasource::listing::ListingTable;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
@@ -55,6 +56,9 @@ fn files_read(plan: &LogicalPlan) -> Result<Vec<Address>> {
             && let Ok(table) = source_as_provider(&scan.source)
         {
             files.extend(table.downcast_ref::<ParquetTable>().into_iter().flat_map(ParquetTable::addresses));
+            for url in table.downcast_ref::<ListingTable>().into_iter().flat_map(ListingTable::table_paths) {
+                files.push(Address::parse(url.as_str())?);
+            }
             files.extend(
                 table.get_logical_plan().map(|view| files_read(&view)).transpose()?.unwrap_or_default(),
             );

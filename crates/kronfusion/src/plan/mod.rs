@@ -10,6 +10,8 @@ mod order;
 mod passes;
 mod stock;
 mod unnest;
+mod unprinted;
+mod windows;
 mod wrapper;
 
 use std::sync::Arc;
@@ -36,6 +38,8 @@ pub(crate) use order::InFileOrder;
 pub use passes::{Pass, Placement};
 use stock::{Tags, Untagged};
 pub(crate) use unnest::ModelsBelowUnnest;
+pub use unprinted::Unprinted;
+pub(crate) use windows::UnorderedWindowsFirst;
 pub use wrapper::{Behaviour, Rows, Wrapper};
 
 /// Connects the tensor functions of a plan to its memory pool, and lets them scan again and name what is at fault.
@@ -73,7 +77,7 @@ impl PhysicalOptimizerRule for TensorPlans {
                 .filter(|node| node.aggr_expr().iter().any(|call| is_ours(call)))
             else {
                 return Ok(if calls_tensor_function(&node)? {
-                    Transformed::yes(locate::wrap(node))
+                    Transformed::yes(locate::wrap(unprinted::hide_models(node)?))
                 } else {
                     Transformed::no(node)
                 });

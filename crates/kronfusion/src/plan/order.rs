@@ -8,6 +8,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{RecordBatch, UInt64Array};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::config::ConfigOptions;
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
@@ -44,7 +45,7 @@ const TIES: &str = "kronfusion place";
 /// The rule. It leaves alone what reads none of our tables.
 #[derive(Debug)]
 pub(crate) struct InFileOrder {
-    /// Whether streaming tables are ours too, as those of arrays in memory are.
+    /// Whether all tables are ours, as they are in a session of our own: arrays too, and those that SQL creates.
     pub streams: bool,
 }
 
@@ -65,8 +66,10 @@ impl PhysicalOptimizerRule for InFileOrder {
 impl InFileOrder {
     /// A plan whose own rows may come in any order.
     fn rewrite(&self, node: &Plan) -> Result<Plan> {
-        let is_ours =
-            |node: &Plan| Ok(node.is::<TensorScanExec>() || self.streams && node.is::<StreamingTableExec>());
+        let is_ours = |node: &Plan| {
+            Ok(node.is::<TensorScanExec>()
+                || self.streams && (node.is::<StreamingTableExec>() || node.is::<DataSourceExec>()))
+        };
         if !(depends_on_order(node) && node.exists(is_ours)?) {
             return self.with_inputs(node, Self::rewrite);
         }

@@ -44,9 +44,13 @@ pub(crate) async fn copy(
     };
     copy.output_url = url.map_err(|()| output.unwritable("its path is not absolute"))?.into();
     copy.options.insert("single_file_output".into(), one_file.to_string());
-    let count =
-        ctx.execute_logical_plan(LogicalPlan::Copy(with_named_nulls(ctx, copy)?)).await?.collect().await?;
-    folder.iter().try_for_each(|_| rename_null_partitions(&staged))?;
+    // A key that is also written to the files is read from there, and must keep its type.
+    let keeps_keys =
+        copy.options.get("execution.keep_partition_by_columns").map(|keep| keep.trim() == "true");
+    let keeps_keys = keeps_keys.unwrap_or(ctx.copied_config().options().execution.keep_partition_by_columns);
+    let copy = if keeps_keys || copy.partition_by.is_empty() { copy } else { with_named_nulls(copy)? };
+    let count = ctx.execute_logical_plan(LogicalPlan::Copy(copy)).await?.collect().await?;
+    folder.iter().filter(|_| !keeps_keys).try_for_each(|_| rename_null_partitions(&staged))?;
     match folder.filter(|folder| !folder.keys.is_empty() && folder.path.exists()) {
         Some(folder) => folder.replace_partitions(&staged)?,
         None => output.publish(&staged).await?,
@@ -58,11 +62,17 @@ pub(crate) async fn copy(
 const HIVE_NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 const STAND_IN: &str = "__KRONFUSION_NULL_PARTITION__";
 
-fn rename_null_partitions(staged: &Path) -> std::io::Result<()> {
+fn rename_null_partitions(staged: &Path) -> Result<()> {
     // A folder is renamed after all that is in it.
     for entry in WalkDir::new(staged).contents_first(true).into_iter().collect_vec() {
-        let entry = entry?;
-        if let Some(key) = entry.file_name().to_str().and_then(|name| name.strip_suffix(STAND_IN)) {
+        let entry = entry.map_err(std::io::Error::from)?;
+        let name = entry.file_name().to_string_lossy();
+        if let Some((key, value @ ("" | "NULL"))) = name.split_once('=') {
+            return exec_err!(
+                "the partition {key} = '{value}' would be read back as NULL; give those rows another key"
+            );
+        }
+        if let Some(key) = name.strip_suffix(STAND_IN) {
             fs::rename(entry.path(), entry.path().with_file_name(format!("{key}{HIVE_NULL}")))?;
         }
     }
@@ -70,14 +80,7 @@ fn rename_null_partitions(staged: &Path) -> std::io::Result<()> {
 }
 
 /// DataFusion would file a NULL key under 0 or under the empty string.
-fn with_named_nulls(ctx: &SessionContext, mut copy: CopyTo) -> Result<CopyTo> {
-    let kept = copy.options.get("execution.keep_partition_by_columns").map(|keep| keep.trim() == "true");
-    // A key that is also written to the files is read from there, and must keep its type.
-    if copy.partition_by.is_empty()
-        || kept.unwrap_or(ctx.copied_config().options().execution.keep_partition_by_columns)
-    {
-        return Ok(copy);
-    }
+fn with_named_nulls(mut copy: CopyTo) -> Result<CopyTo> {
     let named = |column: Column| match copy.partition_by.contains(&column.name) {
         true => coalesce(vec![cast(Expr::Column(column.clone()), DataType::Utf8), lit(STAND_IN)])
             .alias(column.name),
