@@ -109,8 +109,21 @@ fn return_memory_promptly(limit: usize) {
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
     /// Above this limit, what the allocator holds on to is small beside it, and speed matters more.
     const TIGHT: usize = 2 << 30;
+    /// Below this one, a job can free as much as the limit within a millisecond.
+    const SMALL: usize = 128 << 20;
     // SAFETY: setting an option is not thread-safe, and no other thread has been started.
-    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, if limit < TIGHT { 1 } else { 10 }) }
+    unsafe {
+        libmimalloc_sys::mi_option_set(
+            PURGE_DELAY,
+            if limit < SMALL {
+                0
+            } else if limit < TIGHT {
+                1
+            } else {
+                10
+            },
+        )
+    }
     // Arrow reserves far more than it fills when it takes rows of lists, and a huge page counts whole once touched.
     #[cfg(target_os = "linux")]
     if limit < TIGHT {

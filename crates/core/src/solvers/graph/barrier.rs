@@ -80,6 +80,19 @@ impl Barrier<'_> {
         per_mode(&self.0.sizes, |mode| Eigen::of(&factors[mode])).into_iter().collect()
     }
 
+    /// The residual once more, with other rounding: from eigendecompositions of the factors with their indices reversed.
+    pub fn residual_again(&self, graph: &Support, factors: &[Matrix]) -> Result<f64> {
+        let mut eigen = self.decompose(
+            &factors.iter().map(|factor| factor.reverse_rows_and_cols().to_owned()).collect_vec(),
+        )?;
+        eigen.iter_mut().for_each(|eigen| eigen.vectors = eigen.vectors.reverse_rows().to_owned());
+        let is_definite = eigen.iter().map(Eigen::least).sum::<f64>() > 0.0;
+        Ok(is_definite
+            .then(|| self.at(graph, factors.to_vec(), eigen))
+            .flatten()
+            .map_or(f64::INFINITY, |trial| trial.residual))
+    }
+
     /// Evaluates any symmetric factors, each shifted as far from the boundary as its Gram says it should be.
     pub fn inside(&self, graph: &Support, mut factors: Vec<Matrix>) -> Result<Option<Trial<Spectral>>> {
         if self.1 == 0.0 {

@@ -125,7 +125,7 @@ impl Moves<'_> {
         let mut values = self.entries.iter().map(|&entry| self.trial.factors[self.mode][entry]).collect_vec();
         let goes = |removed: usize, loss: f64| match self.criterion.wanted {
             Some(wanted) => self.edges() > wanted + removed,
-            None => loss < self.criterion.price(self.edges() - removed),
+            None => as_deviance(loss, self.criterion.fibres) < self.criterion.price(self.edges() - removed),
         };
         let inverse = self.root(self.entries).map(|root| linalg::invert_lower(&root));
         let variances = match &inverse {
@@ -183,6 +183,13 @@ impl Moves<'_> {
             .map(|(_, kept)| kept)
             .unzip()
     }
+}
+
+/// Wald's statistic of a partial correlation r is N r² / (1 + r²), which never passes N / 2. The deviance is
+/// −N log(1 − r²). The two agree unless the fibres are very few.
+fn as_deviance(wald: f64, fibres: f64) -> f64 {
+    let share = wald / fibres;
+    if share < 0.5 { -fibres * (-share / (1.0 - share)).ln_1p() } else { f64::INFINITY }
 }
 
 /// Picks coordinates one by one while `accepts`, which is told how many have been picked and the next one's statistic.

@@ -10,9 +10,9 @@ use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend};
 use super::selection::{by_cliques, dependence};
 use crate::linalg::{self, Matrix, per_mode};
 use crate::solvers::sparse::{Choice, Factors};
+use crate::solvers::teralasso::Problem;
 use crate::solvers::teralasso::hessian::Support;
-use crate::solvers::teralasso::{Problem, Solution};
-use crate::{Error, Grams, Job, Options, Part, PathPoint, Penalty, Result, message};
+use crate::{Error, Grams, Job, Options, Part, PathPoint, Result, message};
 
 /// The weights of the barrier, in turn. The first rounds are taken on the way down.
 const BARRIERS: [f64; 3] = [1.0, 0.1, 0.01];
@@ -39,6 +39,15 @@ struct Candidate {
     trial: Trial<Spectral>,
 }
 
+/// What settled the number of edges.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    Score,
+    Wanted,
+    Effort,
+    Rounding,
+}
+
 struct Search<'a> {
     problem: &'a Problem,
     criteria: Vec<Criterion>,
@@ -48,8 +57,7 @@ struct Search<'a> {
     dependent: Vec<Vec<(usize, usize)>>,
     iterations: usize,
     effort: f64,
-    /// Whether it ended for want of effort.
-    is_cut_short: bool,
+    ending: Ending,
     job: &'a Job,
 }
 
@@ -78,15 +86,21 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
         rankings.iter().enumerate().find_map(|(mode, ranking)| dependence(problem, mode, &ranking.dependent));
     let dependent = rankings.into_iter().map(|ranking| ranking.dependent).collect();
     let values = criteria[0].fibres * shape.sizes()[0] as f64;
-    let mut search =
-        Search { problem, criteria, values, dependent, iterations: 0, effort: 0.0, is_cut_short: false, job };
+    let ending = if criteria[0].wanted.is_some() { Ending::Wanted } else { Ending::Score };
+    let mut search = Search { problem, criteria, values, dependent, iterations: 0, effort: 0.0, ending, job };
     // Entering the pool once saves waking it for every matrix product.
     let (path, factors) = rayon::scope(|_| search.run(first, options))?;
-    let unfinished = search.is_cut_short.then(|| message![
-        "the search was ended while BIC still favoured many more edges, as it does where a sum model suits the samples \
-         poorly";
-        "compare it with ", Part::Estimator("tlasso".into()), " on held-out samples, or set ", Part::setting("edges")
-    ]);
+    let cause = match search.ending {
+        Ending::Score | Ending::Wanted => None,
+        Ending::Effort => Some("the search was ended while BIC still favoured many more edges"),
+        Ending::Rounding => Some("BIC favoured more edges than 64-bit floats can fit"),
+    };
+    let unfinished = cause.map(|cause| {
+        message![
+            cause, ", as it does where a sum model suits the samples poorly";
+            "compare it with ", Part::Estimator("tlasso".into()), " on held-out samples, or set ", Part::setting("edges")
+        ]
+    });
     Ok((Choice { rho: Vec::new(), path, note: note.or(unfinished) }, factors))
 }
 
@@ -107,9 +121,11 @@ impl Search<'_> {
         let mut best = self.refit(first, start, BARRIERS[0], MOST_STEPS)?.0;
         for barrier in &BARRIERS[1..] {
             best = self.lower(best, *barrier)?;
+            best = self.resolvable(best)?;
             record(self, &best);
             let grown = self.grown(&best)?;
             best = self.round(&best, grown)?.unwrap_or(best);
+            best = self.resolvable(best)?;
         }
         best = self.lower(best, 0.0)?;
         record(self, &best);
@@ -117,7 +133,9 @@ impl Search<'_> {
             let (grown, edges) =
                 (self.grown(&best)?, |graph: &Support| graph.edges().iter().sum::<usize>() as f64);
             if self.effort > EFFORT && edges(&grown) > (1.0 + FEW_EDGES) * edges(&best.graph) {
-                self.is_cut_short = self.criteria[0].wanted.is_none();
+                if self.ending == Ending::Score {
+                    self.ending = Ending::Effort;
+                }
                 break;
             }
             let Some(next) = self.round(&best, grown)?.filter(|next| self.score(next) < self.score(&best))
@@ -133,26 +151,81 @@ impl Search<'_> {
                 break;
             }
         }
-        Ok((path, self.finish(best, options)?))
+        loop {
+            let (found, steps) = self.finish(best, options)?;
+            let Trial { residual, curvature, .. } = &found.trial;
+            if options.max_iterations.is_none() {
+                self.problem.check_resolved(&found.trial.factors, &curvature.eigen)?;
+            }
+            // Whoever checks the model rounds in yet another way, so the second measure counts twice.
+            let again = Barrier(self.problem, 0.0).residual_again(&found.graph, &found.trial.factors)?;
+            let (doubt, edges) = (again + (again - residual).abs(), found.graph.edges());
+            if doubt <= options.tol || options.max_iterations.is_some() {
+                let iterations = steps + if options.max_iterations.is_some() { 0 } else { self.iterations };
+                let residual = doubt;
+                return Ok((path, Factors { factors: found.trial.factors, residual, iterations }));
+            }
+            if doubt <= Options::default().tol
+                || self.ending == Ending::Wanted
+                || edges.iter().all(|&edges| edges == 0)
+            {
+                let cause = format!("rounding keeps the residual on the chosen graph at {doubt:.0e}");
+                return Err(Error::NoEstimate(self.problem.obstacle(&cause)));
+            }
+            best = self.thinned(found)?;
+            record(self, &best);
+        }
     }
 
-    fn finish(&self, Candidate { graph, trial }: Candidate, options: &Options) -> Result<Factors> {
-        let (exact, goal) = (Barrier(self.problem, 0.0), Goal::Residual(options.tol, options.max_iterations));
-        let (Trial { factors, residual, curvature, .. }, steps) =
-            descend(&exact, &graph, trial, goal, &mut Factorised::default(), self.job)?;
-        if options.max_iterations.is_none() {
-            self.problem.check_resolved(&factors, &curvature.eigen)?;
-            if residual > options.tol {
-                // The V_r are too rough for factors this ill-conditioned. The lasso's solver has the exact Hessian.
-                let on_graph = self.problem.tangent(Penalty::Count, &vec![0.0; factors.len()], &factors);
-                let Solution { point, iterations } =
-                    on_graph.solve(Some(factors), options.tol, None, self.job)?;
-                let iterations = iterations + steps + self.iterations;
-                return Ok(Factors { factors: point.factors, residual: point.residual, iterations });
-            }
+    /// Takes all edges, for good, from the indices that their neighbours predict so well that rounding would hide the
+    /// least eigenvalue of the precision. That happens where one pattern holds most of the variance.
+    fn resolvable(&mut self, from: Candidate) -> Result<Candidate> {
+        /// At a condition of 5e9 two eigensolvers differ by 2e-7 in the residual, and at 1e11 by 5e-6. Newton's method
+        /// slows down before that, and the largest eigenvalue is a few times the largest diagonal entry.
+        const MOST_CONDITION: f64 = 4e8;
+        let (grams, factors) = (self.problem.grams(), &from.trial.factors);
+        // The variance of such a pattern, whose inverse is the least eigenvalue. Without one this is far too large.
+        let variance: f64 = grams.iter().map(Matrix::norm_l2).product();
+        let is_sharp =
+            |k: usize, i: usize| factors[k][(i, i)] > (MOST_CONDITION / variance).max(2.0 / grams[k][(i, i)]);
+        let graph = Support::new(&from.graph.sizes, |k, i, j| {
+            factors[k][(i, j)] != 0.0 && !is_sharp(k, i) && !is_sharp(k, j)
+        });
+        if graph == from.graph || self.ending == Ending::Wanted {
+            return Ok(from);
         }
-        let iterations = steps + if options.max_iterations.is_some() { 0 } else { self.iterations };
-        Ok(Factors { factors, residual, iterations })
+        self.ending = Ending::Rounding;
+        for (k, barred) in self.dependent.iter_mut().enumerate() {
+            let pairs = (0..graph.sizes[k]).tuple_combinations().map(|(j, i)| (i, j));
+            barred.extend(pairs.filter(|&(i, j)| is_sharp(k, i) || is_sharp(k, j)));
+        }
+        // What is left of a factor without some indices is still positive definite.
+        let entry = |(k, i, j): (usize, usize, usize)| {
+            if is_sharp(k, i) { grams[k][(i, i)].recip() } else { factors[k][(i, j)] }
+        };
+        let start = graph.scatter(&graph.iter().map(entry).collect_vec());
+        self.refit_near(graph, start, from.trial.curvature.barrier)
+    }
+
+    /// Each edge lets the least eigenvalue fall further, so where that is lost in rounding the weakest quarter give way.
+    fn thinned(&mut self, from: Candidate) -> Result<Candidate> {
+        self.criteria
+            .iter_mut()
+            .zip(from.graph.edges())
+            .for_each(|(criterion, edges)| criterion.wanted = Some(edges * 3 / 4));
+        self.ending = Ending::Rounding;
+        match self.round(&from, from.graph.clone())? {
+            Some(thinner) => Ok(thinner),
+            None => Err(Error::NoEstimate(self.problem.obstacle("the precision is singular to rounding"))),
+        }
+    }
+
+    /// Descends to the tolerance, with room for rounding. Also returns the steps.
+    fn finish(&self, Candidate { graph, trial }: Candidate, options: &Options) -> Result<(Candidate, usize)> {
+        let (exact, goal) =
+            (Barrier(self.problem, 0.0), Goal::Residual(options.tol / 4.0, options.max_iterations));
+        let (trial, steps) = descend(&exact, &graph, trial, goal, &mut Factorised::default(), self.job)?;
+        Ok((Candidate { graph, trial }, steps))
     }
 
     /// The BIC, up to a constant.
