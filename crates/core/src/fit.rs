@@ -1,6 +1,6 @@
 //! What an estimator returns.
 
-use crate::{Axes, Centring, Error, Kind, Model, Penalty, Result};
+use crate::{Axes, Centring, Error, Kind, Model, Penalty, Result, Shape};
 
 /// A model with the account of how it was fitted, or the reason why there is none.
 #[derive(Debug, Clone)]
@@ -90,7 +90,14 @@ impl Fit {
     /// A factor of fixed determinant has (d + 2)(d − 1) / 2 parameters, and N = n m_k fibres inform each with
     /// variance 1 / N in this metric. The term d / 2 is the next order of the Wishart distribution.
     pub fn expected_errors(&self) -> Option<Vec<f64>> {
-        let shape = self.axes.shape();
+        self.expected_errors_at(
+            &self.model.as_ref().map_or_else(|_| self.axes.shape().sizes().to_vec(), Model::ranks),
+        )
+    }
+
+    /// The same for modes of these ranks.
+    pub(crate) fn expected_errors_at(&self, ranks: &[usize]) -> Option<Vec<f64>> {
+        let shape = Shape::new(ranks.iter().copied()).ok()?;
         let n = self.n.checked_sub(u64::from(self.centring == Some(Centring::Cell)))? as f64;
         let error = |(mode, &d): (usize, &usize)| {
             let (d, fibres) = (d as f64, n * shape.fibres(mode) as f64);

@@ -40,6 +40,28 @@ pub(crate) fn outer<T: Copy>(vectors: &[Vec<T>], unit: T, join: impl Fn(T, T) ->
     })
 }
 
+/// Multiplies the fibres of one mode, whose entries are `stride` apart, by a matrix of any shape.
+pub(crate) fn multiply_mode(values: &[f64], matrix: MatRef<'_, f64>, stride: usize) -> Vec<f64> {
+    let ((rows, d), fibres) = (matrix.shape(), values.len() / matrix.ncols());
+    let mut out = vec![0.0; fibres * rows];
+    if stride == 1 {
+        let (to, from) = (
+            MatMut::from_column_major_slice_mut(&mut out, rows, fibres),
+            MatRef::from_column_major_slice(values, d, fibres),
+        );
+        matmul(to, Accum::Replace, matrix, from, 1.0, threads_for(values.len() * rows));
+        return out;
+    }
+    for (to, from) in out.chunks_mut(rows * stride).zip(values.chunks(d * stride)) {
+        let (to, from) = (
+            MatMut::from_row_major_slice_mut(to, rows, stride),
+            MatRef::from_row_major_slice(from, d, stride),
+        );
+        matmul(to, Accum::Replace, matrix, from, 1.0, threads_for(rows * d * stride));
+    }
+    out
+}
+
 /// Multiplies the fibres of each mode of whole samples by that mode's square matrix.
 pub(crate) fn multiply_modes(
     shape: &Shape,

@@ -93,6 +93,10 @@ fn choice(fit: &Fit, penalty: Penalty) -> String {
 pub(crate) fn mode_facts(fit: &Fit, model: &Model, mode: usize) -> String {
     let size = fit.axes.shape().sizes()[mode];
     let mut facts = vec![if size == 1 { "1 index".into() } else { format!("{size} indices") }];
+    let rank = model.factors()[mode].rank();
+    facts.extend(
+        (rank < size).then(|| format!("fitted in the subspace of rank {rank} that the samples fill")),
+    );
     if fit.penalty.is_some() {
         let alone = model.factors()[mode].linked().iter().filter(|&&linked| !linked).count();
         facts.push(plural(model.edge_counts()[mode], "edge"));

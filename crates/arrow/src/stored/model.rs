@@ -41,6 +41,9 @@ impl Stored for Fit {
             .add("notes", |fit| Some(fit.notes.clone()))
             .add_list("path", |fit| &fit.path, PathPoint::write)
             .add("penalty", |fit| fit.penalty.map(|penalty| penalty.name().to_owned()))
+            .add("ranks", |fit| {
+                Some(fit.model.as_ref().ok()?.ranks().into_iter().map(|rank| rank as i64).collect_vec())
+            })
     }
 
     fn read(record: &Record<'_>) -> Result<Self> {
@@ -49,8 +52,13 @@ impl Stored for Fit {
         let model = match record.optional("problem")? {
             Some(problem) => Err(problem),
             None => {
-                Ok(Model::new(kind, axes.clone(), record.required("mean")?, record.matrices("precision")?)?
-                    .with_centring(centring.clone()))
+                let model =
+                    Model::new(kind, axes.clone(), record.required("mean")?, record.matrices("precision")?)?;
+                let ranks = record
+                    .optional::<Vec<i64>>("ranks")?
+                    .map(|ranks| ranks.into_iter().map(|rank| rank as usize).collect());
+                let ranks = ranks.unwrap_or_else(|| model.ranks());
+                Ok(model.with_centring(centring.clone()).with_ranks(&ranks)?)
             }
         };
         let rho: Option<Vec<f64>> = record.optional("rho")?;

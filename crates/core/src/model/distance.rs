@@ -33,11 +33,17 @@ impl FromStr for Norm {
 impl Model {
     /// ‖log λ‖₂ / √2, for the eigenvalues λ of B⁻¹A. Both must be product models.
     pub fn fisher_rao(&self, other: &Self) -> Result<f64> {
+        if let Some((a, b)) = self.in_common_subspace(other)? {
+            return a.fisher_rao(&b);
+        }
         Ok(self.sum_norm(&self.log_ratios(other)?, Norm::Frobenius) / 2f64.sqrt())
     }
 
     /// max |log λ|, for the eigenvalues λ of B⁻¹A. Both must be product models.
     pub fn thompson(&self, other: &Self) -> Result<f64> {
+        if let Some((a, b)) = self.in_common_subspace(other)? {
+            return a.thompson(&b);
+        }
         Ok(self.sum_norm(&self.log_ratios(other)?, Norm::Operator))
     }
 
@@ -45,6 +51,9 @@ impl Model {
     ///
     /// That is ‖I − B^−½ A B^−½‖ for products, and ‖A − B‖ / ‖B‖ for sums.
     pub fn relative_error(&self, truth: &Self, norm: Norm) -> Result<f64> {
+        if let Some((a, b)) = self.in_common_subspace(truth)? {
+            return a.relative_error(&b, norm);
+        }
         let truth = &*self.comparable(truth)?;
         ensure!(
             self.kind == truth.kind,
@@ -78,6 +87,9 @@ impl Model {
 
     /// KL(self ‖ other), means included.
     pub fn kl_divergence(&self, other: &Self) -> Result<f64> {
+        if let Some((a, b)) = self.in_common_subspace(other)? {
+            return a.kl_divergence(&b);
+        }
         let other = &*self.comparable(other)?;
         let (shape, p) = (self.shape(), self.shape().cells());
         // tr(Ω_other Σ_self) / p
@@ -112,7 +124,7 @@ impl Model {
     }
 
     /// The other model, with its indices in the order of this one's.
-    fn comparable<'a>(&self, other: &'a Self) -> Result<Cow<'a, Self>> {
+    pub(super) fn comparable<'a>(&self, other: &'a Self) -> Result<Cow<'a, Self>> {
         match other.axes.alignment(&self.axes) {
             Ok(_) => other.aligned_to(&self.axes),
             Err(Error::ShapesDiffer(_)) => {

@@ -3,6 +3,7 @@
 mod distance;
 mod edges;
 mod factor;
+mod rank;
 mod score;
 pub(crate) mod spectrum;
 pub(crate) mod whitener;
@@ -187,20 +188,31 @@ impl Model {
         let dense = self.factors.iter().map(Factor::dense).collect_vec();
         let (mean, factors) = (alignment.cells(&self.mean), alignment.matrices(|mode| &dense[mode]));
         let centring = self.centring.as_ref().map(|centring| centring.aligned(&alignment));
-        Ok(Cow::Owned(Self::new(self.kind, axes.clone(), mean, factors)?.with_centring(centring)))
+        let ranks = alignment.modes().map(|(mode, _)| self.factors[mode].rank()).collect_vec();
+        Ok(Cow::Owned(
+            Self::new(self.kind, axes.clone(), mean, factors)?.with_centring(centring).with_ranks(&ranks)?,
+        ))
     }
 
     /// The model as bytes, for another stage of the same query.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let dense = self.factors.iter().map(Factor::dense).collect_vec();
         let factors = wire::Borrowed(dense.iter().map(AsRef::as_ref).collect());
-        wire::encode(&(self.kind, &self.axes, &self.centring, wire::Floats(self.mean.clone()), factors))
+        wire::encode(&(
+            self.kind,
+            &self.axes,
+            &self.centring,
+            self.ranks(),
+            wire::Floats(self.mean.clone()),
+            factors,
+        ))
     }
 
     /// Reads what [`Self::encode`] wrote.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (kind, axes, centring, wire::Floats(mean), wire::Matrices(factors)) = wire::decode(bytes)?;
-        Ok(Self::new(kind, axes, mean, factors)?.with_centring(centring))
+        let (kind, axes, centring, ranks, wire::Floats(mean), wire::Matrices(factors)) =
+            wire::decode::<(_, _, _, Vec<usize>, _, _)>(bytes)?;
+        Self::new(kind, axes, mean, factors)?.with_centring(centring).with_ranks(&ranks)
     }
 
     /// The whitener of a product model.
@@ -245,7 +257,7 @@ impl Model {
         Ok(match self.kind {
             Kind::Sum => self.eigen()?[mode].with_values(&Spectrum::new(&self.eigenvalues()?).marginal(mode)),
             Kind::Product => {
-                let mut inverses = self.roots()?.roots().iter().map(linalg::invert_lower).collect_vec();
+                let mut inverses = self.covariance_roots()?;
                 let own = inverses.remove(mode);
                 let others: f64 = inverses.iter().map(|b| b.squared_norm_l2() / b.nrows() as f64).product();
                 faer::Scale(others) * linalg::symmetric_product(own.as_ref(), own.transpose())
@@ -258,16 +270,22 @@ impl Model {
         match self.kind {
             Kind::Sum => (0..self.shape().order()).map(|mode| self.mode_covariance(mode)).collect(),
             Kind::Product => {
-                let inverses = self.roots()?.roots().iter().map(linalg::invert_lower);
+                let inverses = self.covariance_roots()?.into_iter();
                 Ok(inverses.map(|b| linalg::symmetric_product(b.as_ref(), b.transpose())).collect())
             }
         }
     }
 
-    /// log det Ω / p.
+    /// log det Ω / p, in the subspace of the model.
     fn mean_log_eigenvalue(&self) -> Result<f64> {
         Ok(match self.kind {
-            Kind::Product => self.roots()?.roots().iter().map(log_scale).sum(),
+            Kind::Product if self.has_full_rank() => self.roots()?.roots().iter().map(log_scale).sum(),
+            Kind::Product => {
+                let mean_log = |values: &Vec<f64>| {
+                    values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64
+                };
+                self.eigenvalues()?.iter().map(mean_log).sum()
+            }
             Kind::Sum => Spectrum::new(&self.eigenvalues()?).mean_log(),
         })
     }

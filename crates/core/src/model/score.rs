@@ -31,7 +31,9 @@ impl Model {
 
     /// The log density at the mean. That of a sample is less by half its squared distance.
     pub fn peak_log_density(&self) -> Result<f64> {
-        let peak = || Ok(0.5 * self.shape().cells() as f64 * (self.mean_log_eigenvalue()? - TAU.ln()));
+        let peak = || {
+            Ok(0.5 * self.ranks().iter().product::<usize>() as f64 * (self.mean_log_eigenvalue()? - TAU.ln()))
+        };
         self.peak.get_or_init(peak).clone()
     }
 
@@ -65,6 +67,9 @@ impl Model {
                 |&seed: &u64| ChaCha8Rng::seed_from_u64(seed).sample_iter(StandardNormal).take(shape.cells());
             let mut block: Vec<f64> = seeds.iter().flat_map(draw).collect();
             match self.kind {
+                Kind::Product if !self.has_full_rank() => {
+                    block = grid::multiply_modes(shape, block, &self.covariance_roots()?)
+                }
                 Kind::Product => self.roots()?.inverse().run(&mut block, &mut Sums::default()),
                 Kind::Sum => block = self.sum_function(block, |value| value.sqrt().recip())?,
             }

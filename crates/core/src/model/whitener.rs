@@ -12,6 +12,15 @@ pub(crate) fn root(precision: &Matrix) -> Option<Matrix> {
     Some(reversed.transpose().reverse_rows_and_cols().to_owned())
 }
 
+/// For an r × d matrix B, r ≤ d: a lower-triangular d × d matrix A, and an r × d matrix Q of orthonormal rows with B = Q A.
+pub(crate) fn triangular(wide: &Matrix) -> (Matrix, Matrix) {
+    let ((r, d), qr) = (wide.shape(), wide.reverse_rows_and_cols().qr());
+    let (mut lower, mut rotation) = (Matrix::zeros(d, d), Matrix::zeros(r, d));
+    lower.subrows_mut(d - r, r).copy_from(qr.thin_R().reverse_rows_and_cols());
+    rotation.subcols_mut(d - r, r).copy_from(qr.compute_thin_Q().reverse_rows_and_cols());
+    (lower, rotation)
+}
+
 /// Θ = Aᵀ A.
 pub(crate) fn square(root: &Matrix) -> Matrix {
     linalg::symmetric_product(root.transpose(), root.as_ref())

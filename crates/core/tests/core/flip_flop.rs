@@ -185,6 +185,7 @@ fn input_without_a_unique_estimate_is_refused_until_it_is_shrunk() {
             )
         })
     };
+    assert_eq!(fit(&referenced.samples_f32(), json!({})).model.unwrap().ranks(), [5, 5]);
     let repeated = Data::new(&[8, 8], 5, 1, 13);
     let cases = [
         (
@@ -196,7 +197,6 @@ fn input_without_a_unique_estimate_is_refused_until_it_is_shrunk() {
                 .samples(),
             "mode 1, index 2, index 5 are",
         ),
-        (referenced.samples_f32(), "index 5, index 6 are linearly dependent"),
         (
             Data::new(&[3, 40], 4, 1, 11).samples(),
             "exists: n = 4 (3 independent, once centred) is too few samples for mode 2",

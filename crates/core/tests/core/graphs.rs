@@ -192,8 +192,10 @@ fn smooth_fields_few_samples_and_copied_indices_still_get_a_model() {
             let fit = fit(method, data, json!({}));
             assert!(
                 fit.converged && residual(method, data, &fit) < 1.05e-6,
-                "{method}: {:?}",
-                fit.model.err()
+                "{method} on {}: {:?} against {:e}",
+                data.shape,
+                fit.residual,
+                residual(method, data, &fit)
             );
         }
         assert!(

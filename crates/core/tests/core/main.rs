@@ -5,4 +5,5 @@ mod flip_flop;
 mod grams;
 mod graphs;
 mod models;
+mod rank;
 mod sparse;

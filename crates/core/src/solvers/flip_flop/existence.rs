@@ -191,15 +191,20 @@ impl Noise {
         Self { of_mean: (0..shape.order()).map(of_mode).collect(), share, needs_full_rank }
     }
 
+    /// The noise of each index of a mode with this Gram.
+    pub fn of(&self, mode: usize, gram: &Matrix) -> Vec<f64> {
+        linalg::diagonal(gram)
+            .iter()
+            .zip(&self.of_mean[mode])
+            .map(|(v, of_mean)| self.share * v + of_mean)
+            .collect()
+    }
+
     /// Fails if an index, or a combination of indices, varies by no more than the noise.
     pub fn check(&self, axes: &Axes, grams: &[(usize, Matrix)]) -> Result<()> {
         for &(mode, ref gram) in grams {
             let variances = linalg::diagonal(gram);
-            let noise = variances
-                .iter()
-                .zip(&self.of_mean[mode])
-                .map(|(v, of_mean)| self.share * v + of_mean)
-                .collect_vec();
+            let noise = self.of(mode, gram);
             let constant = (0..noise.len()).filter(|&i| variances[i] <= noise[i]).collect_vec();
             if !constant.is_empty() {
                 let cause = message![

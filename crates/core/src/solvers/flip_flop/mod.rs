@@ -13,6 +13,7 @@ mod inverse;
 mod iterate;
 mod preparation;
 mod rounding;
+mod subspace;
 mod sweeps;
 mod traces;
 
@@ -26,6 +27,7 @@ pub(crate) use iterate::{Iterate, Update};
 use itertools::Itertools;
 use preparation::Preparation;
 pub(crate) use preparation::Sampled;
+use subspace::Subspace;
 use sweeps::{Limits, Order, sweep};
 use traces::{Scanned, Traces};
 
@@ -133,10 +135,32 @@ impl<'a> FlipFlop<'a> {
         Ok(iterate)
     }
 
+    /// The samples in the coordinates of the subspace that they fill, if some mode has lower rank.
+    pub async fn in_subspace(mut self) -> Result<Option<Sampled>> {
+        let (sampled, shape) = (self.sampled, self.sampled.axes.shape());
+        match (&sampled.scatter, sampled.digest) {
+            (None, Some(_)) => _ = self.scan(),
+            (scatter, _) => self.samples = Traces::Held(scatter.as_ref().unwrap_or(&sampled.kept).clone()),
+        }
+        let Preparation { roots, noise: Some(noise), .. } = &self.preparation else { return Ok(None) };
+        let grams = self.samples.at(roots, &(0..shape.order()).collect_vec()).await?;
+        let basis = |(mode, gram): &(usize, Matrix)| {
+            subspace::basis(gram, &crate::linalg::diagonal(&roots[*mode]), &noise.of(*mode, gram))
+        };
+        let (bases, independent) = (
+            grams.iter().map(basis).collect::<Option<_>>(),
+            sampled.n - u64::from(sampled.centring.is_per_cell(shape)),
+        );
+        let subspace =
+            bases.and_then(|bases| Subspace::new(&sampled.axes, &sampled.kept.centre, bases, independent));
+        subspace.map(|subspace| sampled.within(subspace, self.job)).transpose()
+    }
+
     /// Turns to further scans. Returns the subsample that the first one kept.
     fn scan(&mut self) -> Option<Held> {
-        let Sampled { axes, kept, n, digest, .. } = self.sampled;
-        self.samples = Traces::Scanned(Scanned::new(self.scans, axes, kept, *n, (*digest)?));
+        let Sampled { axes, kept, n, digest, subspace, .. } = self.sampled;
+        self.samples =
+            Traces::Scanned(Scanned::new(self.scans, axes, kept, *n, (*digest)?, subspace.clone()));
         let subsample = Some(kept.clone()).filter(|kept| existence::is_enough(axes.shape(), kept.n as u64));
         self.route =
             if self.options.updates.is_some() { Route::Sweeps } else { Route::Correction(subsample.clone()) };
@@ -271,7 +295,10 @@ impl<'a> FlipFlop<'a> {
             Arc::unwrap_or_clone(Arc::clone(&self.sampled.kept.centre)),
             factors,
         ) {
-            Ok(model) => Ok((model, residual)),
+            Ok(model) => match &self.sampled.subspace {
+                Some(subspace) => Ok((subspace.embed(&model)?, residual)),
+                None => Ok((model, residual)),
+            },
             Err(_) => bail!(NoEstimate, ["the factors overflow 64-bit floats"; "rescale the samples"]),
         }
     }

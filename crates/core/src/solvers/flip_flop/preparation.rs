@@ -8,10 +8,11 @@ use itertools::Itertools;
 use super::existence::{self, Noise};
 use super::held::Held;
 use super::inverse::Shrinkage;
+use super::subspace::Subspace;
 use crate::grams::check_overflow;
 use crate::linalg::{self, Matrix};
 use crate::passes::{Digest, Moments, Reservoir, SampleAccumulator};
-use crate::{Axes, Centring, Result, grid, kernel};
+use crate::{Axes, Centring, Job, Lease, Result, Samples, grid, kernel};
 
 /// The samples after their first scan.
 #[derive(Debug)]
@@ -30,8 +31,10 @@ pub(crate) struct Sampled {
     /// Tensors whose outer products add up to the scatter, if that was accumulated.
     pub(super) scatter: Option<Held>,
     rounding: f64,
-    /// Holds the memory for what was kept.
-    _reservoir: Reservoir,
+    /// Where the samples lie, if these are their coordinates there.
+    pub subspace: Option<Arc<Subspace>>,
+    /// The memory of the samples.
+    _held: (Option<Reservoir>, Option<Lease>),
 }
 
 /// Where an iteration begins.
@@ -78,10 +81,49 @@ impl Sampled {
             kept: Held::new(shape, reservoir.batches().to_vec(), centre),
             scatter: scatter.map(about_centre).transpose()?,
             rounding: state.rounding,
-            _reservoir: reservoir,
+            subspace: None,
+            _held: (Some(reservoir), None),
             centring,
             variances,
             digest,
+        })
+    }
+
+    /// The coordinates of the samples in a subspace.
+    pub(super) fn within(&self, subspace: Subspace, job: &Job) -> Result<Self> {
+        let (held, cells) = (self.scatter.iter().chain([&self.kept]), subspace.shape.cells());
+        let rows: usize = held.flat_map(|held| &held.batches).map(Samples::len).sum();
+        let lease =
+            job.require(rows * cells * size_of::<f64>(), || "the samples in their subspace".into())?;
+        let (kept, scatter) = (
+            subspace.project_held(&self.kept)?,
+            self.scatter.as_ref().map(|scatter| subspace.project_held(scatter)).transpose()?,
+        );
+        // These only even out the units, for which a subsample will do.
+        let (known, mut variances) = (scatter.as_ref().unwrap_or(&kept), vec![f64::MIN_POSITIVE; cells]);
+        for batch in &known.batches {
+            (0..cells)
+                .cycle()
+                .zip(batch.to_f64())
+                .for_each(|(cell, value)| variances[cell] += value * value / known.n);
+        }
+        Ok(Self {
+            axes: subspace.own_axes()?,
+            n: self.n,
+            index_means: Vec::new(),
+            // The cut has left out what rounding could explain.
+            rounding: 0.0,
+            subspace: Some(subspace.into()),
+            _held: (None, Some(lease)),
+            centring: if self.centring.is_per_cell(self.axes.shape()) {
+                Centring::Cell
+            } else {
+                Centring::Zero
+            },
+            digest: self.digest,
+            kept,
+            scatter,
+            variances,
         })
     }
 

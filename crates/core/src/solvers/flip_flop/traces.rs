@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::held::{Corrected, Held, Whitened};
+use super::subspace::Subspace;
 use crate::passes::{Digest, Pass, Scans, TraceAccumulator, TracesRequest};
-use crate::{Axes, Matrix, Part, Result, Samples, ensure};
+use crate::{Axes, Matrix, Part, Result, Samples, ensure, linalg};
 
 /// Samples in one of the forms that can give their partial traces.
 #[derive(Debug)]
@@ -47,29 +48,55 @@ pub(crate) struct Scanned {
     /// What the first scan saw.
     n: u64,
     digest: Digest,
+    /// Where the samples lie, if the solver works in coordinates of its own.
+    subspace: Option<Arc<Subspace>>,
     /// How many of the furthest samples a scan brings back, and those of the last with their squared distances.
     wanted: usize,
     furthest: Vec<(f64, Samples)>,
 }
 
 impl Scanned {
-    pub(super) fn new(scans: &Scans, axes: &Axes, subsample: &Held, n: u64, digest: Digest) -> Self {
+    pub(super) fn new(
+        scans: &Scans,
+        axes: &Axes,
+        subsample: &Held,
+        n: u64,
+        digest: Digest,
+        subspace: Option<Arc<Subspace>>,
+    ) -> Self {
         /// A few outliers can outweigh all other samples, and a random subsample has either none or too many. More
         /// of them than this are fairly sampled. They never take over a quarter of the subsample's memory.
         const OUTLIERS: usize = 32;
-        let (scans, axes, centre) = (scans.clone(), axes.clone(), Arc::clone(&subsample.centre));
+        let (axes, centre) =
+            subspace.as_ref().map_or((axes, &subsample.centre), |outer| (&outer.axes, &outer.centre));
+        let (scans, axes, centre) = (scans.clone(), axes.clone(), Arc::clone(centre));
         Self {
             scans,
             axes,
             centre,
             n,
             digest,
+            subspace,
             wanted: OUTLIERS.min(subsample.n as usize / 4),
             furthest: Vec::new(),
         }
     }
 
     async fn traces(&mut self, roots: &[Matrix]) -> Result<Vec<Matrix>> {
+        let Some(subspace) = self.subspace.clone() else { return self.scan(roots).await };
+        let (lifted, rotations) = subspace.lift(roots);
+        let traces = self.scan(&lifted).await?;
+        for (_, sample) in &mut self.furthest {
+            *sample = subspace.project(sample, &self.centre)?;
+        }
+        Ok(rotations
+            .iter()
+            .zip(&traces)
+            .map(|(rotation, trace)| linalg::congruence(rotation.as_ref(), trace))
+            .collect())
+    }
+
+    async fn scan(&mut self, roots: &[Matrix]) -> Result<Vec<Matrix>> {
         let request =
             TracesRequest { mean: self.centre.to_vec(), roots: roots.to_vec(), furthest: self.wanted };
         let (scan, furthest) = self.scans.run::<TraceAccumulator>(&self.axes, request).await?.state()?;
