@@ -49,12 +49,11 @@ def draw(factors: list[Array], method: str, n: int, random: np.random.Generator)
 
 
 def f1(found: list[list[float]], truth: list[Array]) -> float:
-    pairs = [np.triu(np.ones_like(factor, dtype=bool), 1).ravel() for factor in truth]
-    ours, true = (
-        np.concatenate([np.ravel(factor)[pair] != 0 for factor, pair in zip(factors, pairs, strict=True)])
-        for factors in (found, truth)
-    )
-    return float(2 * np.sum(ours & true) / (ours.sum() + true.sum()))
+    def linked(factors: list[Array]) -> Array:
+        return np.concatenate([factor[np.triu_indices(len(factor), 1)] != 0 for factor in factors])
+
+    ours, true = linked([np.reshape(flat, own.shape) for flat, own in zip(found, truth, strict=True)]), linked(truth)
+    return float(2 * np.sum(ours * true) / (ours.sum() + true.sum()))
 
 
 def graphs(bench: Bench) -> None:

@@ -252,6 +252,9 @@ class FlipFlop(Estimator):
 
 
 class _Sparse(Estimator):
+    # An estimator that release 0.1.0 pickled has none of its own.
+    penalty: str | None = None
+
     def __init__(
         self,
         rho: float | Sequence[float] | None = None,
