@@ -22,7 +22,7 @@ use crate::network::{self, PATIENCE, PING, root_cause};
 /// How long a worker that has failed is left alone, so that not every scan of a job waits for it.
 const REST: Duration = Duration::from_secs(60);
 
-/// What one worker has done for a [`Cluster`].
+/// What one worker has done for a [`Cluster`](crate::Cluster).
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Usage {
