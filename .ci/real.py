@@ -1,16 +1,17 @@
 """Fits real samples with every estimator, and holds the default graph's predictions to the dense model's."""
 
 import json
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-# The samples that each set holds out: whole subjects, where it has them.
+# What each set is cut into four folds by: whole subjects, where it has them.
 HELD_OUT = {
-    "covid_serology": "row_number() OVER () % 4 = 0",
-    "era5_temperature": "row_number() OVER () % 4 = 0",
-    "eeg_alcoholism": "dense_rank() OVER (ORDER BY subject) % 4 = 0",
+    "covid_serology": "row_number() OVER ()",
+    "era5_temperature": "row_number() OVER ()",
+    "eeg_alcoholism": "dense_rank() OVER (ORDER BY subject)",
 }
 # In log-likelihood per cell.
 MOST_LOSS = 0.02
@@ -27,6 +28,14 @@ def query(binary: str, text: str) -> Any:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
+def gain(binary: str, path: Path, held_out: str) -> float:
+    text = f"""WITH split AS (SELECT x, {held_out} AS test FROM '{path}'),
+        fits AS (SELECT flip_flop(x) AS dense, tlasso(x) AS sparse FROM split WHERE NOT test)
+        SELECT avg((log_likelihood(x, sparse) - log_likelihood(x, dense)) / cardinality(x)) AS gain
+        FROM split, fits WHERE test"""
+    return float(query(binary, text)["gain"])
+
+
 def main(binary: str, folder: Path) -> None:
     for name, methods in (OTHERS | {name: ["gemini", "teralasso"] for name in HELD_OUT}).items():
         for method in methods:
@@ -34,17 +43,11 @@ def main(binary: str, folder: Path) -> None:
             account = query(binary, f"SELECT m['converged'] AS converged, m['problem'] AS problem FROM ({fit})")
             if not account["converged"]:
                 sys.exit(f"{method} on {name}: {account}")
-    for name, held_out in HELD_OUT.items():
-        scores = query(
-            binary,
-            f"""WITH split AS (SELECT x, {held_out} AS test FROM '{folder / name}.parquet'),
-                fits AS (SELECT flip_flop(x) AS dense, tlasso(x) AS sparse FROM split WHERE NOT test)
-            SELECT avg(log_likelihood(x, dense) / cardinality(x)) AS dense,
-                avg(log_likelihood(x, sparse) / cardinality(x)) AS sparse
-            FROM split, fits WHERE test""",
-        )
-        print(name, scores)
-        if not scores["sparse"] >= scores["dense"] - MOST_LOSS:
+    for name, place in HELD_OUT.items():
+        gains = [gain(binary, folder / f"{name}.parquet", f"{place} % 4 = {fold}") for fold in range(4)]
+        print(f"{name}: tlasso gains", ", ".join(f"{gain:.3f}" for gain in gains), "a cell over flip_flop")
+        # The median, as one subject with artefacts can outweigh all others.
+        if not statistics.median(gains) >= -MOST_LOSS:
             sys.exit(f"tlasso predicts {name} worse than flip_flop")
 
 

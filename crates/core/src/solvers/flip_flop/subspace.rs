@@ -11,9 +11,8 @@ use crate::linalg::{self, Eigen, Matrix};
 use crate::model::whitener;
 use crate::{Axes, Kind, Model, Result, Samples, Shape, grid, kernel};
 
-/// A mode has lower rank if a combination of its indices has less than this share of their variance, or only noise.
-const EMPTY: f64 = 1e-9;
-/// A filter's spectrum falls off gradually, so such a mode is cut here. What is left can be stored to the default `tol`.
+/// A mode has lower rank if a combination of its indices varies by no more than noise. A filter's spectrum falls off
+/// gradually, so such a mode is cut at this share of its indices' variance, which can be stored to the default `tol`.
 const CUT: f64 = 1e-7;
 /// A dependence among no more indices than this is a copy or a total, which a user should leave out.
 const FEW: usize = 4;
@@ -39,7 +38,7 @@ pub(super) fn basis(gram: &Matrix, weights: &[f64], noise: &[f64]) -> Option<Opt
     };
     let over =
         |floor: &[f64]| Eigen::of(&linalg::scaled(gram, &floor.iter().map(|x| x.recip()).collect_vec())).ok();
-    if over(&floor(EMPTY))?.least() > 1.0 {
+    if over(&floor(0.0))?.least() > 1.0 {
         return Some(None);
     }
     let (floor, d) = (floor(CUT), gram.nrows());

@@ -88,7 +88,8 @@ impl Criterion {
 
 /// For each mode Gram, what share of its fibres are worth an independent one, given the correlations of the others.
 pub(crate) fn independence(grams: &Grams) -> Vec<f64> {
-    const FEWEST_FIBRES: f64 = 12.0;
+    /// With fewer, even a correlation of 0.5 could not pay for its edge.
+    const FEWEST_FIBRES: f64 = 30.0;
     let shape = grams.shape();
     let inflation = |(mode, gram): (usize, &Matrix)| {
         let (d, fibres) = (gram.nrows() as f64, grams.n as f64 * shape.fibres(mode) as f64);
