@@ -88,8 +88,6 @@ impl Criterion {
 
 /// For each mode Gram, what share of its fibres are worth an independent one, given the correlations of the others.
 pub(crate) fn independence(grams: &Grams) -> Vec<f64> {
-    /// With fewer, even a correlation of 0.5 could not pay for its edge.
-    const FEWEST_FIBRES: f64 = 30.0;
     let shape = grams.shape();
     let inflation = |(mode, gram): (usize, &Matrix)| {
         let (d, fibres) = (gram.nrows() as f64, grams.n as f64 * shape.fibres(mode) as f64);
@@ -97,11 +95,13 @@ pub(crate) fn independence(grams: &Grams) -> Vec<f64> {
         ((gram.norm_l2() / grams.variance()).powi(2) / d - d / fibres).max(1.0)
     };
     let inflations = grams.grams.iter().enumerate().map(inflation).collect_vec();
-    // One dominant pattern, such as a mean that was left in, would otherwise leave too few for any edge.
-    let least = |mode: usize| (FEWEST_FIBRES / (grams.n as f64 * shape.fibres(mode) as f64)).min(1.0);
-    inflations
-        .iter()
-        .enumerate()
-        .map(|(mode, own)| (own / inflations.iter().product::<f64>()).max(least(mode)))
-        .collect()
+    inflations.iter().map(|own| own / inflations.iter().product::<f64>()).collect()
+}
+
+/// The same, but never so little that a mode could have no edge, as one dominant pattern would make it.
+pub(super) fn usable_independence(grams: &Grams) -> Vec<f64> {
+    /// With fewer, even a correlation of 0.5 could not pay for its edge.
+    const FEWEST_FIBRES: f64 = 30.0;
+    let least = |mode: usize| (FEWEST_FIBRES / (grams.n as f64 * grams.shape().fibres(mode) as f64)).min(1.0);
+    independence(grams).iter().enumerate().map(|(mode, share)| share.max(least(mode))).collect()
 }

@@ -3,7 +3,7 @@
 use faer::Mat;
 use itertools::Itertools;
 
-use super::criterion::{Criterion, independence};
+use super::criterion::{Criterion, usable_independence};
 use super::neighbourhoods::Ranking;
 use super::newton::{Equations, Factorised, Goal, Likelihood, Trial, descend, largest};
 use crate::kernel::dot;
@@ -243,7 +243,7 @@ impl ModeGraph {
 /// Chooses and fits each mode's graph from the correlations of its own Gram.
 pub(crate) fn separately(grams: &Grams, options: &Options, job: &Job) -> Result<(Choice, Factors)> {
     let criteria =
-        Criterion::of_modes(grams.shape(), grams.n, &grams.centring, &independence(grams), options)?;
+        Criterion::of_modes(grams.shape(), grams.n, &grams.centring, &usable_independence(grams), options)?;
     let mut all = Factors { factors: Vec::new(), residual: 0.0, iterations: 0 };
     let mut choice = Choice::default();
     let (mut edges, mut deviance) = (vec![0; criteria.len()], 0.0);

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::barrier::{Barrier, Spectral};
-use super::criterion::{Criterion, independence};
+use super::criterion::{Criterion, usable_independence};
 use super::moves::Moves;
 use super::neighbourhoods::Ranking;
 use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend};
@@ -75,7 +75,7 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
         Ok::<_, Error>(ranking)
     };
     // A start should be generous, so the fibres count as more independent than they are.
-    let shares = independence(grams).iter().map(|share| share.sqrt()).collect_vec();
+    let shares = usable_independence(grams).iter().map(|share| share.sqrt()).collect_vec();
     let rankings: Vec<_> = criteria(&shares)?.iter().enumerate().map(rank).try_collect()?;
     let entries = rankings.iter().flat_map(|ranking| ranking.graph().entries).collect();
     let (first, criteria) = (
