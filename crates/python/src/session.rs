@@ -192,10 +192,14 @@ impl Session {
         let ctx = self.ctx.clone();
         run(py, async move {
             let output = Output::prepare(&ctx, &path, overwrite).await?;
-            let Rows::Array(memory) = source.0 else {
+            if matches!(source.0, Rows::Paths(_)) {
                 return plan_err!("only an array can be written; use COPY in kronfusion.sql for a file");
+            }
+            let rows = match source.0 {
+                Rows::Array(memory) => memory.stream(),
+                _ => ctx.read_table(source.open(&ctx).await?.table(false)?)?.execute_stream().await?,
             };
-            output.write(datafusion::physical_plan::coop::make_cooperative(memory.stream())).await
+            output.write(datafusion::physical_plan::coop::make_cooperative(rows)).await
         })
     }
 

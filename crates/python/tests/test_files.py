@@ -43,7 +43,7 @@ def test_nested_lists_with_other_labels_do_not_merge():
         write(
             f"t/{name}.parquet", tagged(pa.array([[[1.0], [2.0]]]), {"kronfusion:labels": json.dumps([channels, [0]])})
         )
-    with pytest.raises(ValueError, match="labels differ"):
+    with pytest.raises(ValueError, match="labels are in different orders"):
         column("SELECT tensor_grams(x) FROM 't'")
 
 
@@ -86,11 +86,9 @@ def test_what_a_folder_or_a_glob_takes():
     assert column("SELECT v FROM 'z[1]/*.parquet'") == [1]
     assert column("SELECT v FROM 'z1' WHERE k IS NULL ORDER BY v") == [2, 3]
     assert column("SELECT v FROM 'lake/p*/*.parquet'") == [5]
-    os.symlink("unfetched", "lake/plain/b.parquet")
-    for name, says in [
-        ("lake/delta/*.parquet", "Delta"),
-        ("lake/**/*.parquet", "Delta"),
-        ("lake/plain", "link to nothing"),
-    ]:
-        with pytest.raises(ValueError, match=says):
+    for name in ("lake/delta/*.parquet", "lake/**/*.parquet"):
+        with pytest.raises(ValueError, match="Delta"):
             column(f"SELECT v FROM '{name}'")
+    os.symlink("unfetched", "lake/plain/b.parquet")
+    with pytest.raises(ValueError, match="link to nothing"):
+        column("SELECT v FROM 'lake/plain'")

@@ -113,7 +113,8 @@ def test_a_stream_beyond_the_memory_limit_is_scanned_again():
 def test_missing_cells(x):
     masked = np.ma.masked_array(x, np.zeros(x.shape, bool))
     masked[3, 1, 1] = np.ma.masked
-    fitted = FlipFlop(missing="drop").fit(masked)
+    with pytest.warns(UserWarning, match="dropped: 1"):
+        fitted = FlipFlop(missing="drop").fit(masked)
     assert_same_model(fitted, FlipFlop().fit(np.delete(x, 3, 0)))
     assert np.flatnonzero(np.isnan(fitted.score_samples(masked))).tolist() == [3]
     assert np.isnan(fitted.transform(masked)).sum() == 20 and np.isfinite(fitted.score(masked))
@@ -130,7 +131,7 @@ def test_bad_input(x):
 
     for attempt, says in [
         (lambda: fit(holed), "row 9000 .*NaN"),
-        (lambda: fit(constant), "mode 1, index 2.*shrinkage"),
+        (lambda: fit(constant), "mode 0, index 1.*shrinkage"),
         (lambda: fit(x[:0]), "no samples"),
         (lambda: fit(x[:, :0]), "shape"),
         (lambda: fit(x[:, 0, 0]), r"x\[None\]"),
@@ -147,7 +148,7 @@ def test_bad_input(x):
         (lambda: fit(x, labels=[list("abc"), list("vwxyz")]), "labels are for shape 3x5"),
         (lambda: fit(x, colum="x"), "no option 'colum'"),
         (lambda: fit(x, shape="4,5"), "whole numbers"),
-        (lambda: fit(x, value="x"), "--modes"),
+        (lambda: fit(x, value="x"), "all of sample, modes and value"),
         (lambda: fit(x, memory_limit="lots"), "256M"),
         (lambda: fitted.score(x.transpose(0, 2, 1)), "5x4.*4x5"),
         (lambda: fitted.edges(2), "from 0 to 1"),
@@ -209,10 +210,12 @@ def test_a_frame_has_only_its_own_columns_in_their_order(x):
     for samples in (frame, frame.rename_axis("id"), "frame.parquet"):
         fitted = FlipFlop().fit(samples, columns="*")
         np.testing.assert_allclose(fitted.score_samples(samples, columns="*"), expected.score_samples(frame.to_numpy()))
-    with pytest.raises(ValueError, match="index 1 is e in the samples but a in the model"):
-        fitted.score(frame[list("edcba")], columns="*")
+    assert fitted.score(frame[list("edcba")], columns="*") == pytest.approx(expected.score(frame.to_numpy()))
     relabelled = FlipFlop().fit(frame, columns="*", labels=[list("vwxyz")])
-    assert relabelled.score(frame, columns="*") == pytest.approx(expected.score(frame.to_numpy()))
+    with pytest.raises(ValueError, match="labels differ"):
+        relabelled.score(frame, columns="*")
+    score = relabelled.score(frame, columns="*", labels=[list("vwxyz")])
+    assert score == pytest.approx(expected.score(frame.to_numpy()))
 
 
 def test_a_stream_serves_both_halves_of_fit_transform(x):
