@@ -177,8 +177,12 @@ impl Axes {
     }
 
     fn index(&self, mode: usize, index: usize) -> crate::message::Index {
-        let labels = self.labels().map(|labels| &labels[mode]).filter(|labels| !counts_from(1, labels));
-        (index, labels.map(|labels| labels[index].clone()))
+        (index, self.own_labels(mode).map(|labels| labels[index].clone()))
+    }
+
+    /// The labels of a mode, unless they only number its indices from 1.
+    pub fn own_labels(&self, mode: usize) -> Option<&[String]> {
+        self.labels().map(|labels| &labels[mode][..]).filter(|labels| !counts_from(1, labels))
     }
 }
 

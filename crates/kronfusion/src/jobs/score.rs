@@ -160,13 +160,11 @@ impl<'a> Scoring<'a> {
 }
 
 fn assumed_order(axes: &Axes) -> Option<Message> {
-    let is_numbered =
-        |labels: &[String]| (1..).zip(labels).all(|(number, label)| label.parse() == Ok(number));
     let mut note = message![
         "the model has labels and the samples have none, so they are taken to be in its order";
         "if theirs is another, give it with ", Part::setting("labels")
     ];
-    for (mode, labels) in axes.labels()?.iter().enumerate().filter(|(_, labels)| !is_numbered(labels)) {
+    for (mode, labels) in (0..axes.shape().order()).filter_map(|mode| Some((mode, axes.own_labels(mode)?))) {
         note.cause.extend([
             ", ".into(),
             axes.mode(mode),

@@ -12,7 +12,7 @@ use super::criterion::{Criterion, LEAST_PRICE};
 use super::newton::{Trial, hessian_root};
 use crate::kernel::{axpy, dot};
 use crate::linalg::{self, Matrix};
-use crate::solvers::teralasso::hessian::Support;
+use crate::solvers::teralasso::hessian::{Support, multiplicity};
 
 type Entry = (usize, usize);
 
@@ -57,7 +57,7 @@ impl Moves<'_> {
     }
 
     fn slope(&self, (i, j): Entry) -> f64 {
-        self.trial.gradient[self.mode][(i, j)] * if i == j { 1.0 } else { 2.0 } / self.size() as f64
+        self.trial.gradient[self.mode][(i, j)] * multiplicity(i, j) / self.size() as f64
     }
 
     fn root(&self, entries: &[Entry]) -> Option<Matrix> {

@@ -162,8 +162,7 @@ impl Search<'_> {
             let (doubt, edges) = (again + (again - residual).abs(), found.graph.edges());
             if doubt <= options.tol || options.max_iterations.is_some() {
                 let iterations = steps + if options.max_iterations.is_some() { 0 } else { self.iterations };
-                let residual = doubt;
-                return Ok((path, Factors { factors: found.trial.factors, residual, iterations }));
+                return Ok((path, Factors { factors: found.trial.factors, residual: doubt, iterations }));
             }
             if doubt <= Options::default().tol
                 || self.ending == Ending::Wanted

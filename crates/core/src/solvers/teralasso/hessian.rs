@@ -77,7 +77,7 @@ impl Support {
     }
 }
 
-fn multiplicity(i: usize, j: usize) -> f64 {
+pub(crate) fn multiplicity(i: usize, j: usize) -> f64 {
     if i == j { 1.0 } else { 2.0 }
 }
 

@@ -138,23 +138,14 @@ impl Problem {
             }),
         };
         let bases: Vec<_> = per_mode(&self.sizes, basis).into_iter().try_collect()?;
-        let order = bases.len() as f64;
-        let each = |f: &dyn Fn(f64) -> f64| {
-            bases.iter().map(|basis| basis.values.iter().map(|&s| f(s)).collect()).collect_vec()
-        };
-        let (values, _) =
-            smooth::eigenvalues(&each(&|s| -s), &vec![0.0; bases.len()], each(&|s| (order * s).recip()));
+        let (values, _) = best_eigenvalues(&bases.iter().map(|basis| basis.values.clone()).collect_vec());
         Ok(bases.iter().zip(values).map(|(basis, values)| basis.with_values(&values)).collect())
     }
 
     /// The least objective of diagonal factors.
     pub fn objective_without_edges(&self) -> f64 {
-        let each = |f: &dyn Fn(f64) -> f64| {
-            self.grams.iter().map(|gram| linalg::diagonal(gram).into_iter().map(f).collect()).collect_vec()
-        };
-        let (order, none) = (self.sizes.len() as f64, vec![0.0; self.sizes.len()]);
         // At the minimum the linear term is 1.
-        1.0 - smooth::eigenvalues(&each(&|s| -s), &none, each(&|s| (order * s).recip())).1.mean_log()
+        1.0 - best_eigenvalues(&self.grams.iter().map(linalg::diagonal).collect_vec()).1.mean_log()
     }
 
     /// Evaluates symmetric factors, after adding the multiple of the identity that is best for them.
@@ -212,6 +203,15 @@ impl Problem {
             (sum + cost, residual.max(most))
         })
     }
+}
+
+/// The best eigenvalues for factors with fixed eigenvectors, along which the Grams have these variances.
+fn best_eigenvalues(variances: &[Vec<f64>]) -> (Vec<Vec<f64>>, Spectrum) {
+    let each = |f: &dyn Fn(f64) -> f64| {
+        variances.iter().map(|mode| mode.iter().map(|&s| f(s)).collect()).collect_vec()
+    };
+    let order = variances.len();
+    smooth::eigenvalues(&each(&|s| -s), &vec![0.0; order], each(&|s| (order as f64 * s).recip()))
 }
 
 fn check_variances(axes: &Axes, mode: usize, gram: &Matrix) -> Result<()> {
