@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use datafusion::error::Result;
+use datafusion::prelude::SessionContext;
 use itertools::Itertools;
 use kronfusion_cluster::{Cluster, Token, Url, WorkerResolver};
 use kronfusion_core::Width;
@@ -17,6 +18,9 @@ use crate::manual::blocks;
 use crate::servers::{self, Relay, SECRET};
 use crate::stores::s3_environment;
 use crate::support::{Ran, Scratch, assert_close, assert_same, drifting, repository, tensors};
+
+#[path = "../../examples/distributed.rs"]
+mod distributed;
 
 const TOKEN: &str = "test-token-value";
 const SHAPE: [usize; 2] = [33, 36];
@@ -162,6 +166,13 @@ fn every_function_and_layout_gives_the_same_on_workers() {
         format!("SELECT flip_flop(x, {{tol: 1e-9}})['precision'] FROM {eeg} GROUP BY round(id % 2 / 2.0 - 0.25)"),
         format!("SELECT flip_flop(whiten(x, k), {{tol: 1e-9}})['precision'] FROM {eeg}, (SELECT flip_flop(x, {{tol: 1e-9}}) AS k FROM {eeg} WHERE day = 1)"),
         "SELECT count(*), flip_flop(x) FROM 'small' WHERE id < 0".into(),
+        format!("SELECT sum({0}) FROM 'small' WHERE {0} > 9", (0..75).map(|at| format!("id + {at}")).join(" - 2 * ") + " + 99999"),
+        "SELECT sum(arrow_cast(id, 'Float16') * arrow_cast(0.5, 'Float16')) FROM 'small' WHERE arrow_cast(id, 'Float16') > arrow_cast(7, 'Float16')".into(),
+        "SELECT a.site, count(b.id) FROM 'sites' AS a LEFT JOIN 'small' AS b ON a.id = 2 * b.id GROUP BY 1 ORDER BY 1".into(),
+        "SELECT site, n, last FROM (SELECT site, flip_flop(x)['n'] AS n FROM 'sites' GROUP BY site) FULL JOIN (SELECT site, max(id) AS last FROM 'sites' GROUP BY site) AS b USING (site) ORDER BY 1".into(),
+        "SELECT id % 50 AS k, flip_flop(x)['problem'], tensor_grams(x)['gram'] FROM 'small' GROUP BY 1 ORDER BY 1".into(),
+        "SELECT id FROM 'small' LIMIT 3 OFFSET 100".into(),
+        "SELECT day, id FROM 's3://lab/eeg' LIMIT 2".into(),
     ];
     let commands = [
         "grams s3://lab/eeg --group-by day --mean grand",
@@ -171,15 +182,18 @@ fn every_function_and_layout_gives_the_same_on_workers() {
         "grams flat.parquet --shape 4,3 --order F",
         "grams wide.parquet --columns 'a*'",
         "grams long.parquet --sample id --modes channel,time --value value",
+        "fit long.parquet --sample id --modes channel,time --value value --tol 1e-9",
         "score small --model model.parquet",
         "score sites --model models.parquet --where 'id % 2 = 0'",
     ];
     let queries = queries.iter().map(|query| format!("sql {}", shlex::try_quote(query).unwrap()));
     for line in queries.chain(commands.map(String::from)) {
-        let (found, expected) =
-            (scratch.json(&format!("{line} --workers {}", urls(&workers))), scratch.json(&line));
+        let expected = scratch.json(&line);
         assert!(!expected.is_empty(), "{line}");
-        assert_same(&found.into(), &expected.into(), 1e-7, &line);
+        for workers in [&workers[..1], &workers] {
+            let found = scratch.json(&format!("{line} --workers {}", urls(workers)));
+            assert_same(&found.into(), &expected.clone().into(), 1e-7, &line);
+        }
     }
 
     let mut values = drifting(&[3, 4], 90);
@@ -213,6 +227,154 @@ fn traffic_does_not_grow_with_the_samples() {
         let (few, many) = (traffic(command, 1), traffic(command, 10));
         assert!(many < 2 * few && many < one_copy / 4, "{command}: {few} and {many} bytes a scan");
     }
+}
+
+/// Writes a long table of 6 by 8 samples, with its cells in no order, and gives the flags that read it.
+fn long_table(scratch: &Scratch, name: &str, samples: usize) -> String {
+    scratch.sql(&format!(
+        "COPY (SELECT value / 48 AS id, value % 6 AS channel, value / 6 % 8 AS time, sin(value * value % 1009) AS v
+               FROM range({}) ORDER BY value * 7919 % 10007) TO '{name}' OPTIONS (max_row_group_size 4000)",
+        48 * samples
+    ));
+    format!("{name} --sample id --modes channel,time --value v")
+}
+
+/// The bytes that the driver was sent, by its own account.
+fn returned(ran: &Ran) -> f64 {
+    let amounts = ran.stderr.lines().filter_map(|line| line.split_once("returned ")?.1.split_once(' '));
+    let scale =
+        |unit: &str| 1000f64.powi(["B", "kB", "MB"].iter().position(|known| *known == unit).unwrap() as i32);
+    amounts.map(|(number, unit)| number.parse::<f64>().unwrap() * scale(unit)).sum()
+}
+
+#[test]
+fn a_long_table_is_put_together_on_the_workers() {
+    let lab = Lab::new();
+    let (scratch, running) = (&lab.scratch, lab.workers(2));
+    let workers = urls(&running);
+    let [few, many] = [200, 2000].map(|samples| {
+        let job = format!("grams {}", long_table(scratch, &format!("long{samples}.parquet"), samples));
+        let ran = scratch.run(&format!("{job} --format json --workers {workers}"));
+        assert_same(
+            &serde_json::from_str(&ran.stdout).expect(&ran.stderr),
+            &scratch.json(&job)[0],
+            1e-10,
+            &job,
+        );
+        returned(&ran)
+    });
+    assert!(few > 0.0 && many < 1.5 * few, "{few} and {many} bytes");
+    let cells =
+        "SELECT tensor_agg(v, [channel + 1, time + 1], [6, 8]) AS x FROM 'long200.parquet' GROUP BY id";
+    let plan = scratch.ok(&format!("sql \"EXPLAIN SELECT flip_flop(x) FROM ({cells})\" --workers {workers}"));
+    assert!(["Stage 1", "Stage 2", "NetworkShuffleExec"].iter().all(|words| plan.contains(words)), "{plan}");
+}
+
+#[test]
+fn groups_are_solved_on_the_workers_in_the_words_of_the_driver() {
+    let (lab, job) = (Lab::new(), "fit trials.parquet --group-by id --where 'id < 3' --format json");
+    let workers = lab.workers(2);
+    let (found, expected) =
+        (lab.scratch.run(&format!("{job} --workers {}", urls(&workers))), lab.scratch.run(job));
+    assert!(found.stdout == expected.stdout && found.stdout.contains("--"), "{found:?}");
+}
+
+#[test]
+fn a_worker_that_falls_behind_takes_fewer_row_groups() {
+    let lab = Lab::new();
+    let (slow, store) = lab.stalled_worker();
+    let fast = lab.runtime.block_on(Relay::to(lab.store, usize::MAX));
+    let mut command = lab.command("--allow s3://lab");
+    command.envs(s3_environment(fast.address, SECRET));
+    let sound = Worker::start(command);
+    let (inputs, stored) = ("s3://lab/eeg ".repeat(8), 8 * 960 * SHAPE.iter().product::<usize>() * 4);
+    let ran = lab.run_and(
+        &format!("grams {inputs} --format json --workers {},{}", slow.url, sound.url),
+        &store,
+        || {
+            wait_until("the other has read four fifths", || fast.bytes.load(Relaxed) > stored / 5 * 4);
+            store.resume();
+        },
+    );
+    assert!(ran.stdout.contains("\"n\":7680") && !ran.stderr.contains("took over"), "{ran:?}");
+}
+
+#[test]
+fn a_worker_that_dies_in_a_shuffle_costs_no_row() {
+    let lab = Lab::new();
+    let job = format!("grams {}", long_table(&lab.scratch, "store/lab/eeg/long.parquet", 2000));
+    let (others, (victim, store)) = (lab.workers(2), lab.stalled_worker());
+    let remote = job.replace("store/", "s3://");
+    let ran = lab.run_and(
+        &format!("{remote} --format json --workers {},{}", victim.url, urls(&others)),
+        &store,
+        || victim.signal("KILL"),
+    );
+    let warnings = ran.stderr.lines().filter(|line| line.contains("took over")).collect_vec();
+    assert!(warnings.len() == 1 && warnings[0].contains(&victim.url), "{ran:?}");
+    assert_same(&serde_json::from_str(&ran.stdout).unwrap(), &lab.scratch.json(&job)[0], 1e-10, &job);
+}
+
+#[test]
+fn the_functions_run_in_an_embedders_cluster() {
+    distributed::main().unwrap();
+    let (scratch, runtime) = (Scratch::new(), Runtime::new().unwrap());
+    let rows = |ctx: &SessionContext, sql: &str| {
+        let batches = runtime.block_on(async { ctx.sql(sql).await?.collect().await }).unwrap();
+        datafusion::arrow::util::pretty::pretty_format_batches(&batches).unwrap().to_string()
+    };
+    let (theirs, local) = (runtime.block_on(distributed::context()).unwrap(), kronfusion::session());
+    let path = scratch.path("trials.parquet").display().to_string();
+    rows(&local, &format!("CREATE VIEW trials AS SELECT * FROM '{path}'"));
+    rows(&theirs, "SET distributed.file_scan_config_bytes_per_partition = 1000");
+    rows(&theirs, &format!("CREATE EXTERNAL TABLE stock STORED AS PARQUET LOCATION '{path}'"));
+    for sql in [
+        "SELECT site, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) AS entry FROM $ GROUP BY site ORDER BY site",
+        "SELECT round(avg(mahalanobis(x, (SELECT flip_flop(x) FROM trials))), 3) AS mean FROM trials",
+        "SELECT site, count(*) FROM $ GROUP BY site ORDER BY site",
+    ] {
+        for table in ["trials", "stock"] {
+            assert_eq!(rows(&theirs, &sql.replace('$', table)), rows(&local, &sql.replace('$', "trials")));
+            let plan = rows(&theirs, &format!("EXPLAIN {}", sql.replace('$', table)));
+            assert!(plan.contains("Network"), "{plan}");
+        }
+    }
+}
+
+/// The driver and each worker have a network of their own, joined by a bridge. All are inside one user namespace.
+#[cfg(target_os = "linux")]
+#[test]
+fn workers_on_other_hosts_shuffle_over_tls() {
+    const HOSTS: &str = r#"
+        set -e
+        ip link add switch type bridge && ip addr add 10.0.0.1/24 dev switch && ip link set switch up
+        trap 'kill $workers' EXIT
+        for host in 2 3; do
+            mkfifo ready$host
+            unshare --net "$0" worker --listen 0.0.0.0:50051 --allow . --tls-cert tls.crt --tls-key tls.key >ready$host &
+            workers="$workers $!"
+            read -r _ <ready$host
+            ip link add port$host type veth peer name wire netns $! && ip link set port$host master switch up
+            nsenter --net --target $! sh -c "ip addr add 10.0.0.$host/24 dev wire && ip link set wire up"
+        done
+        "$0" "$@" --format json --workers 10.0.0.2:50051,10.0.0.3:50051 --tls-ca tls.crt
+    "#;
+    let scratch = Scratch::new();
+    let pair = rcgen::generate_simple_self_signed(["10.0.0.2".into(), "10.0.0.3".into()]).unwrap();
+    std::fs::write(scratch.path("tls.crt"), pair.cert.pem()).unwrap();
+    std::fs::write(scratch.path("tls.key"), pair.signing_key.serialize_pem()).unwrap();
+    let job = format!("grams {}", long_table(&scratch, "long.parquet", 500));
+    let output = Command::new("unshare")
+        .args(["--map-root-user", "--net", "sh", "-c", HOSTS, env!("CARGO_BIN_EXE_kronfusion-under-test")])
+        .args(job.split(' '))
+        .current_dir(scratch.path("."))
+        .env_clear()
+        .envs([("KRONFUSION_TOKEN", TOKEN), ("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")])
+        .output();
+    let (output, expected) = (output.unwrap(), scratch.json(&job).remove(0));
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !said.contains("took over") && !said.contains("read 0 B"), "{said}");
+    assert_same(&serde_json::from_slice(&output.stdout).unwrap(), &expected, 1e-10, &job);
 }
 
 #[test]
@@ -249,10 +411,10 @@ fn a_lost_worker_costs_a_retry_and_no_row() {
 fn rows_that_a_worker_sent_before_it_died_count_once() {
     let lab = Lab::new();
     let workers = lab.workers(2);
-    // The limit brings the samples to the driver, where so little memory makes them wait on disk.
-    let job =
-        "sql \"SELECT tensor_grams(x) FROM (SELECT x FROM 's3://lab/eeg' LIMIT 5000)\" --memory-limit 16M";
-    let line = lab.runtime.block_on(Relay::to(workers[0].address(), 1_500_000));
+    // The samples come to the driver, where so little memory makes them wait on disk.
+    let rows = "CREATE TABLE held AS SELECT x FROM (SELECT x FROM 's3://lab/eeg' UNION ALL SELECT x FROM 's3://lab/eeg')";
+    let job = &format!("sql \"{rows}; SELECT tensor_grams(x) FROM held\" --memory-limit 16M");
+    let line = lab.runtime.block_on(Relay::to(workers[0].address(), 1_000_000));
     let on_workers = format!("{job} --format json --workers {},{}", line.address, workers[1].url);
     let ran = lab.run_and(&on_workers, &line, || workers[0].signal("KILL"));
     assert!(ran.stderr.contains("took over"), "{ran:?}");

@@ -122,8 +122,9 @@ impl Relay {
                 let pump = async |mut from: OwnedReadHalf, mut to: OwnedWriteHalf| {
                     let mut buffer = vec![0; 1 << 14];
                     while let length @ 1.. = from.read(&mut buffer).await? {
-                        if bytes.fetch_add(length, Relaxed) + length > budget.load(Relaxed) {
-                            std::future::pending::<()>().await;
+                        let passed = bytes.fetch_add(length, Relaxed) + length;
+                        while passed > budget.load(Relaxed) {
+                            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
                         }
                         to.write_all(&buffer[..length]).await?;
                     }
@@ -137,6 +138,10 @@ impl Relay {
 
     pub fn stall(&self) {
         self.budget.store(0, Relaxed);
+    }
+
+    pub fn resume(&self) {
+        self.budget.store(usize::MAX, Relaxed);
     }
 
     pub fn is_stalled(&self) -> bool {

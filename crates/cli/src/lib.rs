@@ -6,7 +6,6 @@ mod options;
 mod print;
 mod progress;
 mod values;
-mod wording;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,8 +16,8 @@ use arguments::{Arguments, Command};
 use clap::Parser;
 use datafusion::error::{DataFusionError, Result};
 use kronfusion::Settings;
+use kronfusion::frontend::Words;
 use kronfusion_cluster::Cluster;
-use wording::Words;
 
 /// How a command ended, short of failing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,7 +42,8 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { WRONG_USAGE } else { 0 };
         }
     };
-    let words = if matches!(arguments.command, Command::Sql(_)) { Words::Sql } else { Words::Flags };
+    let words =
+        if matches!(arguments.command, Command::Sql(_)) { Words::FLAGS.in_sql() } else { Words::FLAGS };
     // A decoder's panic on a damaged file is caught and reported as that. Any other ends up below.
     std::panic::set_hook(Box::new(|_| {}));
     let outcome = catch_unwind(AssertUnwindSafe(|| start(arguments.into(), words))).unwrap_or_else(|panic| {
@@ -63,7 +63,7 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     let mut settings = Settings::default();
     (settings.threads, settings.memory_limit) =
         (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
-    (settings.anonymous, settings.wording) = (arguments.running.anonymous, Some(Arc::new(words) as _));
+    (settings.anonymous, settings.words) = (arguments.running.anonymous, words);
     settings.memory_limit.into_iter().for_each(return_memory_promptly);
     if let Some(threads) = settings.threads {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);

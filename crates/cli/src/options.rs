@@ -4,15 +4,12 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use itertools::Itertools;
 use kronfusion::Method;
+use kronfusion::frontend::hyphenated;
 use kronfusion_core::OptionSpec;
 use serde_json::{Map, Number, Value};
 
 /// The options that every command that reads samples has a flag of its own for.
 const OF_THE_INPUT: [&str; 2] = ["missing", "labels"];
-
-pub fn hyphenated(name: &str) -> String {
-    name.replace('_', "-")
-}
 
 pub fn method_parser() -> impl TypedValueParser<Value = Method> {
     let value = |method: Method| {

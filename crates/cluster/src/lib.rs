@@ -1,7 +1,8 @@
 //! Runs the scans of kronfusion's queries on workers, through datafusion-distributed.
 //!
-//! The driver plans a query and finishes it. Each [`Worker`] reads a share of the row groups with its own
-//! credentials, and returns statistics. A [`Cluster`] sends the share of a worker that fails to the others.
+//! The engine plans the stages and shuffles between them. Each [`Worker`] asks for row groups as it needs them, and
+//! reads them with its own credentials. When one fails, a [`Cluster`] runs the query again on the others. If you
+//! have a cluster of datafusion-distributed already, [`with_kronfusion`] is all that you need.
 //!
 //! ```
 //! use kronfusion_cluster::{Cluster, Token, Worker};
@@ -23,19 +24,29 @@
 
 mod codec;
 mod driver;
+mod expressions;
 mod fault;
+mod feed;
+mod flight;
+mod links;
 mod network;
 mod task;
 mod token;
 mod worker;
 
 pub use datafusion_distributed::WorkerResolver;
-pub use driver::{Cluster, Usage};
+pub use driver::{Cluster, Usage, with_kronfusion};
 pub use token::Token;
 pub use url::Url;
 pub use worker::{Listening, Worker};
 
+type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;
+
 /// Plans and partial results have no stable format, so both ends must be built from the same code.
 fn version() -> String {
-    format!("kronfusion {} on DataFusion {}", env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION)
+    format!(
+        "kronfusion {} with protocol 2 on DataFusion {}",
+        env!("CARGO_PKG_VERSION"),
+        datafusion::DATAFUSION_VERSION
+    )
 }

@@ -25,6 +25,7 @@ mod session;
 mod sources;
 mod store;
 mod table;
+mod words;
 
 pub use datafusion;
 pub use kronfusion_arrow::stored::Stored;
@@ -41,22 +42,21 @@ pub mod frontend {
     pub use kronfusion_arrow::{Hints, Layout, Order};
 
     pub use crate::input::{Candidate, Columns, Input, Selected, Table};
-    pub use crate::jobs::{
-        Gaps, JOB_SETTINGS, ModelFile, Models, Scoring, cause, estimate, execute, register_table,
-    };
+    pub use crate::jobs::{Gaps, ModelFile, Models, Scoring, cause, estimate, execute, register_table};
     pub use crate::keys::describe_key;
     pub use crate::session::parse_size;
     pub use crate::sources::{Memory, Source, drain, open};
     pub use crate::store::{Address, Output};
+    pub use crate::words::{Spelling, Words, hyphenated};
 }
 
 /// What `kronfusion-cluster` needs of the plan and the scan. It may change in any release.
 #[doc(hidden)]
 pub mod execution {
     pub use crate::plan::{
-        Behaviour, NameRows, Pass, Placement, Rows, TensorPlans, Unprinted, Wrapper, has_estimator,
-        holds_left, scans,
+        Behaviour, Pass, Placement, Rows, Unprinted, Wrapper, bind_stage, has_estimator, has_tensors,
+        holds_left, is_binding, our_aggregate, partitioned_as, with_config,
     };
     pub use crate::store::{Address, Admit, Redirects, is_unreachable};
-    pub use crate::table::{OpenShare, Reading, Share, TensorScanExec};
+    pub use crate::table::{Reading, Share, Sizes, TensorScanExec};
 }

@@ -15,13 +15,13 @@ use datafusion::logical_expr::CreateExternalTable;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::join_selection::JoinSelection;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use kronfusion_core::Wording;
-use kronfusion_udfs::execution::{FrontEnd, ShapeLiterals, TensorChecks, machine_memory};
+use kronfusion_udfs::execution::{ShapeLiterals, TensorChecks, machine_memory};
 use kronfusion_udfs::{Progress, aggregate_functions, scalar_functions};
 
 use crate::plan::{HoldModels, InFileOrder, ModelsBelowUnnest, TensorPlans, UnorderedWindowsFirst};
 use crate::sources;
 use crate::store::{CloudStores, Redirects};
+use crate::words::Words;
 
 /// Adds the SQL functions and their planning rules to a context.
 ///
@@ -73,7 +73,8 @@ pub struct Settings {
     /// Where queries report how far they have got.
     pub progress: Arc<Progress>,
     /// How the problems and notes of results spell settings; by default as SQL does.
-    pub wording: Option<Arc<dyn Wording>>,
+    #[doc(hidden)]
+    pub words: Words,
 }
 
 impl Settings {
@@ -84,7 +85,7 @@ impl Settings {
         let mut config = SessionConfig::new().with_information_schema(true).with_extension(self.progress);
         let redirects = Arc::new(Redirects::default());
         config.set_extension(Arc::clone(&redirects));
-        self.wording.into_iter().for_each(|wording| config.set_extension(Arc::new(FrontEnd(wording))));
+        self.words.add_to(&mut config);
         let execution = &mut config.options_mut().execution;
         execution.target_partitions = self.threads.unwrap_or(execution.target_partitions);
         // Row groups of tensors must be cut by size, which only the serial writer does.

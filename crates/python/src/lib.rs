@@ -5,7 +5,6 @@ mod model;
 mod runtime;
 mod session;
 mod source;
-mod wording;
 
 use pyo3::prelude::*;
 

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::{DataFusionError, Result};
+use kronfusion::frontend::Words;
 use kronfusion_core::Wording;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Runtime};
-
-use crate::wording::Keywords;
 
 /// How often to look for a signal.
 const TICK: Duration = Duration::from_millis(50);
@@ -24,7 +23,7 @@ static RUNTIME: LazyLock<(u32, std::io::Result<Runtime>)> = LazyLock::new(|| {
 });
 
 pub fn exception(error: DataFusionError) -> PyErr {
-    worded(error, &Keywords)
+    worded(error, &Words::KEYWORDS)
 }
 
 pub fn worded(error: DataFusionError, wording: &dyn Wording) -> PyErr {

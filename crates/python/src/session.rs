@@ -11,12 +11,13 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::TryStreamExt;
 use kronfusion::frontend::{
-    Columns, Hints, Input, ModelFile, Models, Output, Scoring, estimate, execute, parse_size, register_table,
+    Columns, Hints, Input, ModelFile, Models, Output, Scoring, Words, estimate, execute, parse_size,
+    register_table,
 };
 use kronfusion::{Fit, Method, Settings, Shape, Stored};
 use kronfusion_cluster::Cluster;
 use kronfusion_core::{Missing, Options};
-use kronfusion_udfs::execution::{FrontEnd, OrFail, to_datafusion};
+use kronfusion_udfs::execution::{OrFail, to_datafusion};
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -26,7 +27,6 @@ use serde_json::{Map, Value};
 use crate::model::Model;
 use crate::runtime::{exception, run, worded};
 use crate::source::{Rows, Unopened};
-use crate::wording::{Keywords, Sql};
 
 /// How a table holds its samples, by the names of the command line's flags.
 #[derive(FromPyObject)]
@@ -94,7 +94,7 @@ impl Session {
         let mut settings = Settings::default();
         settings.memory_limit = memory_limit.map(parse_size).transpose().map_err(PyValueError::new_err)?;
         (settings.threads, settings.anonymous) = (Some(rayon::current_num_threads()), anonymous);
-        settings.wording = Some(Arc::new(Keywords));
+        settings.words = Words::KEYWORDS;
         let ctx = settings.session();
         let cluster = workers
             .map(|urls| Cluster::attach_from_env(&ctx, &urls, authority))
@@ -153,7 +153,7 @@ impl Session {
             let input = layout.input(Options::of_scores(&options).or_fail()?.missing())?;
             let (source, models) = (source.open(&ctx).await?, Models::one(model.fitted()?)?);
             let mut scoring = Scoring::new(&ctx, &*source, input, &models, options).await?;
-            let note = scoring.note.take().map(|note| note.worded(&Keywords));
+            let note = scoring.note.take().map(|note| note.worded(&Words::KEYWORDS));
             Ok((scoring.values(whiten).await?, note))
         })?;
         Ok((values.into_pyarray(py), note))
@@ -168,7 +168,7 @@ impl Session {
         overwrite: bool,
     ) -> PyResult<PyTable> {
         let ctx = self.ctx.clone();
-        ctx.state_ref().write().config_mut().set_extension(Arc::new(FrontEnd(Arc::new(Sql))));
+        Words::KEYWORDS.in_sql().add_to(ctx.state_ref().write().config_mut());
         let job = async move {
             let (statements, mut open) = (DFParser::parse_sql(&query)?, Vec::new());
             for (name, source) in tables {
@@ -183,7 +183,8 @@ impl Session {
             }
             Ok(last)
         };
-        let (batches, schema) = run(py, async { Ok(job.await) })?.map_err(|error| worded(error, &Sql))?;
+        let (batches, schema) =
+            run(py, async { Ok(job.await) })?.map_err(|error| worded(error, &Words::KEYWORDS.in_sql()))?;
         table(batches, schema)
     }
 

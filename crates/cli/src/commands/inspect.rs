@@ -8,13 +8,12 @@ use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext};
 use indicatif::DecimalBytes;
 use itertools::Itertools;
-use kronfusion::frontend::{Candidate, Columns, Hints, Input, Layout, Order, Source as _, Table};
+use kronfusion::frontend::{Candidate, Columns, Hints, Input, Layout, Order, Source as _, Table, Words};
 use kronfusion::{Axes, Fit, Grams, ParquetTable, Stored};
 use kronfusion_arrow::is_number;
 use kronfusion_report::summary::{self, plural};
 
 use crate::arguments::Samples;
-use crate::wording::Words;
 use crate::{Outcome, print};
 
 /// The most candidates to describe one by one. More than that are a wide table.
@@ -30,7 +29,7 @@ pub async fn run(ctx: &SessionContext, flags: &Samples) -> Result<Outcome> {
         table
             .faults()
             .iter()
-            .map(|(_, fault)| format!("unreadable: {}", fault.message().worded(&Words::Flags))),
+            .map(|(_, fault)| format!("unreadable: {}", fault.message().worded(&Words::FLAGS))),
     );
     let table = Table::of(&table, false)?;
     let (input, inspector) = (flags.input(&[])?, Inspector { ctx, table: &table, flags });

@@ -14,11 +14,10 @@ use std::sync::Arc;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use kronfusion::Method;
-use kronfusion::frontend::{Address, Output};
+use kronfusion::frontend::{Address, Output, Words};
 
 use crate::Outcome;
 use crate::arguments::{Arguments, Command, Running};
-use crate::wording::Words;
 
 pub async fn run(ctx: SessionContext, arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     let (ctx, running) = (&ctx, &arguments.running);

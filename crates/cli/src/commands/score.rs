@@ -3,7 +3,7 @@
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use itertools::Itertools;
-use kronfusion::frontend::{Models, Scoring, open};
+use kronfusion::frontend::{Models, Scoring, Words, open};
 use kronfusion_report::summary::plural;
 use serde_json::{Map, json};
 
@@ -11,7 +11,6 @@ use crate::Outcome;
 use crate::arguments::{Running, Score};
 use crate::print::{self, Printer};
 use crate::values::read_labels;
-use crate::wording::Words;
 
 /// The groups without a model that are named.
 const GROUPS_SHOWN: usize = 5;

@@ -1,45 +1,60 @@
 //! The driver's side: which workers there are, and a context that uses them.
 
 mod attempt;
-mod link;
-mod scan;
+mod place;
+mod query;
+mod roster;
 mod spool;
-mod stage;
 
-use parking_lot::Mutex;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use attempt::{Attempt, Peers};
 use datafusion::common::{config_datafusion_err, config_err};
 use datafusion::error::Result;
-use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::SessionContext;
-use datafusion_distributed::WorkerResolver;
-use itertools::Itertools;
+use datafusion_distributed::{DistributedExt, WorkerResolver};
 use kronfusion::execution::Placement;
-use link::Link;
-pub use link::Usage;
-use stage::OnWorkers;
-use tokio::sync::Semaphore;
-use tonic::transport::Certificate;
+use place::OnWorkers;
+use roster::Roster;
+pub use roster::Usage;
 use url::Url;
 
 use crate::Token;
+use crate::codec::Codec;
+use crate::links::{self, Links};
 
 /// The side of a join that is sent to every worker may have this many bytes, or if that is unknown, rows.
 const BROADCAST: (usize, usize) = (256 << 20, 4 << 20);
-/// How many workers are sent their task at once. Each upload holds copies of the stage, with its models.
-const UPLOADS: usize = 8;
+
+/// Adds kronfusion to a session of datafusion-distributed. Call it last, on the driver and for each task of a worker.
+///
+/// Queries with our functions or tables then run on the session's own workers, through its own connections, and
+/// again on the others if one fails. Other queries are planned as before. `examples/distributed.rs` is a whole program.
+pub fn with_kronfusion(state: SessionState) -> SessionState {
+    let ctx = SessionContext::new_with_state(state);
+    kronfusion::register(&ctx);
+    let mut builder = SessionStateBuilder::new_from_existing(ctx.state()).with_session_id(ctx.session_id());
+    let config = builder.config().get_or_insert_default();
+    config.set_distributed_user_codec(Codec);
+    config.set_extension(config.get_extension::<Roster>().unwrap_or_default());
+    let options = config.options_mut();
+    // A scan of one partition would have no first half of an aggregate to send, however small its files are.
+    options.execution.target_partitions = options.execution.target_partitions.max(2);
+    options.optimizer.repartition_file_min_size = 0;
+    let rule = Arc::new(OnWorkers(config.clone()));
+    config.set_extension(Arc::new(Placement(Arc::clone(&rule) as _)));
+    builder.physical_optimizers().get_or_insert_default().rules.retain(|other| other.name() != rule.name());
+    builder.with_physical_optimizer_rule(rule).build()
+}
 
 /// Some workers, and the connections to them. Clones share those.
 #[derive(Clone)]
 pub struct Cluster {
     resolver: Arc<dyn WorkerResolver>,
-    token: Token,
-    authority: Option<Certificate>,
-    links: Arc<Mutex<BTreeMap<Url, Arc<Link>>>>,
-    uploads: Arc<Semaphore>,
+    links: Links,
+    roster: Arc<Roster>,
 }
 
 struct Fixed(Vec<Url>);
@@ -53,8 +68,7 @@ impl WorkerResolver for Fixed {
 impl Cluster {
     /// The workers that `resolver` knows of. It is asked before each scan.
     pub fn new(resolver: impl WorkerResolver, token: Token) -> Self {
-        let (links, uploads) = (Arc::default(), Arc::new(Semaphore::new(UPLOADS)));
-        Self { resolver: Arc::new(resolver), token, authority: None, links, uploads }
+        Self { resolver: Arc::new(resolver), links: Links::new(token), roster: Arc::default() }
     }
 
     /// The workers at these URLs. Without a scheme, `HOST:PORT` has TLS unless it is on loopback.
@@ -63,10 +77,10 @@ impl Cluster {
             let bare = !text.contains("://");
             let mut url = Url::parse(&format!("{}{text}", if bare { "http://" } else { "" }))
                 .map_err(|error| config_datafusion_err!("the URL of a worker is malformed: {error}"))?;
-            if bare && !link::is_loopback(&url) {
+            if bare && !links::is_loopback(&url) {
                 _ = url.set_scheme("https");
             }
-            link::check(&url).map(|()| url)
+            links::check(&url).map(|()| url)
         };
         let urls = urls.iter().map(|url| url.as_ref().trim()).filter(|url| !url.is_empty());
         match urls.map(parse).collect::<Result<Vec<_>>>()? {
@@ -77,31 +91,25 @@ impl Cluster {
 
     /// Trusts the certificates that this authority has signed, in place of the system's authorities. It is in PEM.
     pub fn with_authority(self, certificate: impl AsRef<[u8]>) -> Self {
-        Self { authority: Some(Certificate::from_pem(certificate)), links: Arc::default(), ..self }
+        Self { links: self.links.trusting(Some(certificate.as_ref().into())), ..self }
     }
 
     /// Registers kronfusion in a context, and runs its scans of Parquet on the workers from now on.
     pub fn attach(&self, ctx: &SessionContext) {
-        kronfusion::register(ctx);
-        let state = ctx.state_ref();
-        let mut state = state.write();
-        if !state.physical_optimizers().iter().any(|rule| rule.name() == OnWorkers.name()) {
-            let builder = SessionStateBuilder::new_from_existing(state.clone())
-                .with_session_id(state.session_id().into());
-            *state = builder.with_physical_optimizer_rule(Arc::new(OnWorkers)).build();
-        }
+        let mut state = ctx.state();
         let config = state.config_mut();
-        config.set_extension(Arc::new(self.clone()));
-        config.set_extension(Arc::new(Placement(Arc::new(OnWorkers))));
-        let options = config.options_mut();
-        options.execution.target_partitions = options.execution.target_partitions.max(2);
-        // A scan of one partition would have no first half of an aggregate to send, however small its files are.
-        options.optimizer.repartition_file_min_size = 0;
-        let joins = &mut options.optimizer;
+        config.set_distributed_worker_resolver(Arc::clone(&self.resolver));
+        config.set_distributed_channel_resolver(self.links.clone());
+        config.set_extension(Arc::new(self.links.clone()));
+        config.set_extension(Arc::clone(&self.roster));
+        // Floating-point numbers do not compress. This fails only without the configuration that was just made.
+        _ = config.set_distributed_compression(None);
+        let joins = &mut config.options_mut().optimizer;
         joins.hash_join_single_partition_threshold =
             joins.hash_join_single_partition_threshold.max(BROADCAST.0);
         joins.hash_join_single_partition_threshold_rows =
             joins.hash_join_single_partition_threshold_rows.max(BROADCAST.1);
+        *ctx.state_ref().write() = with_kronfusion(state);
     }
 
     /// Attaches the workers at these URLs, with the token of the environment and perhaps an authority in PEM.
@@ -117,18 +125,6 @@ impl Cluster {
 
     /// What each worker has done so far.
     pub fn usage(&self) -> Vec<Usage> {
-        self.links.lock().values().map(|link| link.usage()).collect()
-    }
-
-    /// The connections to the workers that there are now. Those to any others are dropped.
-    fn links(&self) -> Result<Vec<Arc<Link>>> {
-        let (urls, mut links) = (self.resolver.get_urls()?, self.links.lock());
-        let link = |url: Url| match links.get(&url) {
-            Some(known) => Ok((url, Arc::clone(known))),
-            None => Link::new(url.clone(), self.token.clone(), self.authority.as_ref(), &self.uploads)
-                .map(|link| (url, Arc::new(link))),
-        };
-        *links = urls.into_iter().map(link).try_collect()?;
-        Ok(links.values().cloned().collect())
+        self.roster.usage()
     }
 }

@@ -1,63 +1,38 @@
-//! The result of a task, held back until it is known to be whole, so that a retry counts no row twice.
+//! The rows of a query, held back until they are whole. The engine cannot resume a query, and a second run gives its
+//! rows in another order, so any that had been passed on would count twice.
 
-use std::sync::Arc;
-
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::utils::memory::get_record_batch_memory_size;
 use datafusion::error::Result;
 use datafusion::execution::TaskContext;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SpillMetrics};
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
+use kronfusion_udfs::execution::memory_limit;
 
-use crate::task::{sealed_schema, unseal};
+use crate::flight::Batches;
 
-/// The least that is worth a file.
-const SMALLEST_FILE: usize = 1 << 20;
-
-pub struct Spool {
-    /// The earlier batches, which were written to temporary files.
-    spilled: Vec<BoxStream<'static, Result<RecordBatch>>>,
-    held: Vec<RecordBatch>,
-    memory: MemoryReservation,
-    most_bytes: usize,
-    files: SpillManager,
-}
-
-impl Spool {
-    pub fn new(most_bytes: usize, context: &TaskContext) -> Self {
-        let metrics = SpillMetrics::new(&ExecutionPlanMetricsSet::new(), 0);
-        Self {
-            spilled: Vec::new(),
-            held: Vec::new(),
-            memory: MemoryConsumer::new("WorkersExec").register(context.memory_pool()),
-            most_bytes: most_bytes.max(SMALLEST_FILE),
-            files: SpillManager::new(context.runtime_env(), metrics, sealed_schema()),
+/// The same batches, once the last has come. Those beyond an eighth of the memory limit wait in temporary files.
+pub async fn whole(mut batches: Batches, schema: SchemaRef, context: &TaskContext) -> Result<Batches> {
+    let files = SpillManager::new(
+        context.runtime_env(),
+        SpillMetrics::new(&ExecutionPlanMetricsSet::new(), 0),
+        schema,
+    );
+    let (memory, mut held, mut spilled) =
+        (MemoryConsumer::new("WorkersExec").register(context.memory_pool()), Vec::new(), Vec::new());
+    while let Some(batch) = batches.try_next().await? {
+        memory.grow(get_record_batch_memory_size(&batch));
+        held.push(batch);
+        if memory.size() > memory_limit(context) / 8 {
+            spilled.extend(
+                files.spill_record_batch_and_finish(&std::mem::take(&mut held), "the workers' result")?,
+            );
+            memory.free();
         }
     }
-
-    pub fn push(&mut self, batch: RecordBatch) -> Result<()> {
-        self.memory.grow(get_record_batch_memory_size(&batch));
-        self.held.push(batch);
-        if self.memory.size() > self.most_bytes {
-            let file = self
-                .files
-                .spill_record_batch_and_finish(&std::mem::take(&mut self.held), "a worker's result")?;
-            let files = Arc::new(self.files.clone());
-            let read = stream::iter(file).map(move |file| files.read_spill_as_stream_unbuffered(file, None));
-            self.spilled.push(read.try_flatten().boxed());
-            self.memory.free();
-        }
-        Ok(())
-    }
-
-    pub fn into_batches(self) -> impl futures::Stream<Item = Result<RecordBatch>> {
-        let Self { spilled, held, memory, .. } = self;
-        let held =
-            stream::iter(held).inspect(move |batch| memory.shrink(get_record_batch_memory_size(batch)));
-        let sealed = stream::iter(spilled).flatten().chain(held.map(Ok));
-        sealed.map_ok(|sealed| stream::iter(unseal(&sealed))).try_flatten()
-    }
+    let spilled = stream::iter(spilled).map(move |file| files.read_spill_as_stream_unbuffered(file, None));
+    let held = stream::iter(held).inspect(move |batch| memory.shrink(get_record_batch_memory_size(batch)));
+    Ok(spilled.try_flatten().chain(held.map(Ok)).boxed())
 }

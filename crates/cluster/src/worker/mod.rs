@@ -1,30 +1,76 @@
 //! The server that a driver sends tasks to.
 
 mod allowed;
-mod host;
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use allowed::Allowed;
 use datafusion::common::{config_datafusion_err, config_err, exec_datafusion_err, exec_err};
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry, ObjectStoreUrl};
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
 use datafusion::prelude::SessionContext;
 use datafusion_distributed::{
-    DistributedExt, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse, WorkerQueryContext,
+    DistributedConfig, DistributedExt, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse,
+    WorkerQueryContext,
 };
-pub(crate) use host::Host;
-use kronfusion::execution::Wrapper;
+use kronfusion::execution::{Admit, Redirects, Wrapper};
+use tokio::runtime::Handle;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use crate::Token;
+use crate::codec::Codec;
+use crate::feed::Asks;
+use crate::links::Links;
 use crate::network::{self, PATIENCE, PING, root_cause};
-use crate::task::{Task, TaskCodec};
+use crate::task::Task;
 
-/// Reads shares of scans for any driver that has its token.
+/// What all tasks of a worker share.
+pub struct Host {
+    pub stores: Arc<RuntimeEnv>,
+    pub admit: Admit,
+    /// `None` where an embedder makes the connections.
+    pub links: Option<Links>,
+    pub compute: Handle,
+    pub log: Box<dyn Fn(&str) + Send + Sync>,
+    stopping: AtomicBool,
+}
+
+impl Host {
+    fn new(stores: Arc<RuntimeEnv>, admit: Admit, links: Option<Links>) -> Result<Self> {
+        let compute = Handle::try_current().map_err(|error| DataFusionError::External(error.into()))?;
+        Ok(Self { stores, admit, links, compute, log: Box::new(|_| {}), stopping: AtomicBool::new(false) })
+    }
+
+    /// That of a [`Worker`]. An embedder's worker may read whatever its stores can, as for any other plan.
+    pub fn of(context: &TaskContext) -> Result<Arc<Self>> {
+        let embedded =
+            || Self::new(context.runtime_env(), Arc::new(|_, address| Ok(address)), None).map(Arc::new);
+        context.session_config().get_extension().map_or_else(embedded, Ok)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Relaxed)
+    }
+}
+
+/// Marks a host as stopping when it is dropped.
+struct Serving(Arc<Host>);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.0.stopping.store(true, Relaxed);
+    }
+}
+
+/// Runs stages for any driver that has its token.
 pub struct Worker {
+    state: SessionState,
     host: Host,
     token: Token,
     identity: Option<Identity>,
@@ -37,10 +83,12 @@ impl Worker {
     pub fn new(ctx: SessionContext, token: Token, allow: &[impl AsRef<str>]) -> Result<Self> {
         kronfusion::register(&ctx);
         let allowed = Allowed::new(allow)?;
-        if let Some(redirects) = ctx.copied_config().get_extension::<kronfusion::execution::Redirects>() {
+        if let Some(redirects) = ctx.copied_config().get_extension::<Redirects>() {
             redirects.confine(allowed.0.clone());
         }
-        Ok(Self { host: Host::new(&ctx, allowed)?, token, identity: None })
+        let admit: Admit = Arc::new(move |name, address| allowed.admit(name, address));
+        let host = Host::new(ctx.runtime_env(), admit, Some(Links::new(token.clone())))?;
+        Ok(Self { state: ctx.state(), host, token, identity: None })
     }
 
     /// Serves TLS with this certificate chain and private key, both in PEM.
@@ -89,7 +137,14 @@ impl Worker {
         let refused = |error| exec_datafusion_err!("cannot listen on {address}: {error}");
         let incoming = TcpIncoming::bind(found).map_err(refused)?.with_nodelay(Some(true));
         let url = format!("{scheme}://{}", incoming.local_addr().map_err(refused)?);
-        Ok(Listening { url, server, incoming, host: Arc::new(self.host), token: self.token })
+        Ok(Listening {
+            url,
+            server,
+            incoming,
+            state: self.state,
+            host: Arc::new(self.host),
+            token: self.token,
+        })
     }
 }
 
@@ -98,6 +153,7 @@ pub struct Listening {
     url: String,
     server: Server,
     incoming: TcpIncoming,
+    state: SessionState,
     host: Arc<Host>,
     token: Token,
 }
@@ -110,13 +166,13 @@ impl Listening {
 
     /// Accepts drivers until this is dropped. The standard gRPC health check needs no token.
     pub async fn serve(self) -> Result<()> {
-        let Self { mut server, incoming, host, token, .. } = self;
-        let (runtime, _serving) = (host.runtime_without_stores(), host::Serving(Arc::clone(&host)));
-        let session = move |query: WorkerQueryContext| {
-            let builder =
-                query.builder.with_distributed_user_codec(TaskCodec(Some(Host::runner(Arc::clone(&host)))));
-            async move { Ok(builder.with_distributed_worker_plan_rewrite_handler(only_tasks).build()) }
-        };
+        let Self { mut server, incoming, state, host, token, .. } = self;
+        // A stage has no object stores, so that it can read nothing but the shares that were admitted.
+        let (none, _serving) = (DefaultObjectStoreRegistry::new(), Serving(Arc::clone(&host)));
+        none.deregister_store(ObjectStoreUrl::local_filesystem().as_ref())?;
+        let runtime =
+            Arc::new(RuntimeEnv { object_store_registry: Arc::new(none), ..(*host.stores).clone() });
+        let session = move |query| std::future::ready(task_state(query, &state, &host));
         let worker = datafusion_distributed::Worker::from_session_builder(session)
             .with_runtime_env(runtime)
             .with_version(crate::version());
@@ -131,9 +187,27 @@ impl Listening {
     }
 }
 
+/// The engine's state for a task, with the functions and settings of the worker's own.
+fn task_state(mut query: WorkerQueryContext, own: &SessionState, host: &Arc<Host>) -> Result<SessionState> {
+    let mut config = query.builder.config().take().unwrap_or_default().with_extension(Arc::clone(host));
+    let (engine, rows) = (DistributedConfig::from_session_config(&config)?.clone(), config.batch_size());
+    *config.options_mut() = own.config().options().as_ref().clone();
+    let config =
+        config.with_option_extension(engine).with_batch_size(rows).with_distributed_user_codec(Codec);
+    let builder = SessionStateBuilder::new_from_existing(own.clone())
+        .with_config(config.with_distributed_worker_plan_rewrite_handler(only_tasks));
+    Ok(query
+        .builder
+        .runtime_env()
+        .take()
+        .into_iter()
+        .fold(builder, SessionStateBuilder::with_runtime_env)
+        .build())
+}
+
 /// Any other plan could read, write or connect where it liked.
 fn only_tasks(event: WorkerPlanRewriteEvent<'_>) -> Result<WorkerPlanRewriteEventResponse> {
-    if !event.plan.is::<Wrapper<Task>>() {
+    if !event.plan.is::<Wrapper<Task>>() && !event.plan.is::<Wrapper<Asks>>() {
         return exec_err!("this worker runs only the scans of kronfusion, not {}", event.plan.name());
     }
     Ok(WorkerPlanRewriteEventResponse::new(event.plan))

@@ -13,9 +13,6 @@ pub use models::{ModelFile, Models};
 pub use score::{Gaps, Scoring};
 pub use sql::{execute, register_table};
 
-/// The settings that messages name and that SQL has no words for.
-pub const JOB_SETTINGS: [&str; 4] = ["memory_limit", "overwrite", "anonymous", "tls_ca"];
-
 /// The cause and the cure of an error in the words of a front end, without the layers that it has passed through.
 pub fn cause(error: &DataFusionError, wording: &dyn Wording) -> String {
     if let Some(failure) = Failure::of(error) {

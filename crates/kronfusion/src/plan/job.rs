@@ -9,6 +9,7 @@ use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::{RecordBatchReceiverStream, RecordBatchStreamAdapter};
+use datafusion::prelude::SessionConfig;
 use futures::{StreamExt, stream};
 use kronfusion_core::Error;
 use kronfusion_udfs::Failure;
@@ -106,16 +107,7 @@ impl Behaviour for Job {
         let guard = Guard { execution: Arc::clone(&self.current), finished: false };
 
         if let Some(rows) = self.batches.limit(&context) {
-            context = Arc::new(TaskContext::new(
-                context.task_id(),
-                context.session_id(),
-                context.session_config().clone().with_batch_size(rows),
-                context.scalar_functions().clone(),
-                context.higher_order_functions().clone(),
-                context.aggregate_functions().clone(),
-                context.window_functions().clone(),
-                context.runtime_env(),
-            ));
+            context = with_config(&context, context.session_config().clone().with_batch_size(rows));
         }
         // A solver blocks the task that polls it. On a task of its own, it leaves the caller free to drop the query.
         let (mut batches, input) = (input.execute(partition, context)?, Arc::clone(input));
@@ -147,4 +139,18 @@ fn with_files(error: DataFusionError, plan: &Arc<dyn ExecutionPlan>) -> DataFusi
         }
         _ => error,
     }
+}
+
+/// A context with the same functions and runtime, and another configuration.
+pub fn with_config(context: &TaskContext, config: SessionConfig) -> Arc<TaskContext> {
+    Arc::new(TaskContext::new(
+        context.task_id(),
+        context.session_id(),
+        config,
+        context.scalar_functions().clone(),
+        context.higher_order_functions().clone(),
+        context.aggregate_functions().clone(),
+        context.window_functions().clone(),
+        context.runtime_env(),
+    ))
 }

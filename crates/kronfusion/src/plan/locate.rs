@@ -41,7 +41,7 @@ pub(super) fn wrap(node: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
 
 /// Names the file and row of a malformed sample that the node below meets.
 #[derive(Debug)]
-pub struct NameRows;
+pub(super) struct NameRows;
 
 impl Behaviour for NameRows {
     const NAME: &str = "LocateExec";

@@ -30,17 +30,20 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::Itertools;
+pub use job::with_config;
 pub(crate) use joins::HoldModels;
 pub use joins::holds_left;
 use kronfusion_udfs::execution::{Estimator, RunSlot, TensorAgg, is_tensor_function};
-pub use locate::NameRows;
 pub(crate) use order::InFileOrder;
+pub use order::partitioned_as;
 pub use passes::{Pass, Placement};
 use stock::{Tags, Untagged};
 pub(crate) use unnest::ModelsBelowUnnest;
 pub use unprinted::Unprinted;
 pub(crate) use windows::UnorderedWindowsFirst;
 pub use wrapper::{Behaviour, Rows, Wrapper};
+
+use crate::table::TensorScanExec;
 
 /// Connects the tensor functions of a plan to its memory pool, and lets them scan again and name what is at fault.
 #[derive(Debug)]
@@ -60,41 +63,70 @@ impl PhysicalOptimizerRule for TensorPlans {
         plan: Arc<dyn ExecutionPlan>,
         config: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        // Operators gather rows into batches of this many, which for tensors could be gigabytes.
-        let configured = config.execution.batch_size.get();
-        let batch_rows =
-            scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
-        let (slot, mut bound, mut state_bytes) = (RunSlot::default(), false, None);
-        let rewrite = |node: Arc<dyn ExecutionPlan>| {
-            if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
-                return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
-            }
-            if let Some(join) = joins::fitting_once(&node, &slot)? {
-                return Ok(Transformed::yes(join));
-            }
-            let Some(aggregate) = node
-                .downcast_ref::<AggregateExec>()
-                .filter(|node| node.aggr_expr().iter().any(|call| is_ours(call)))
-            else {
-                return Ok(if calls_tensor_function(&node)? {
-                    Transformed::yes(locate::wrap(unprinted::hide_models(node)?))
-                } else {
-                    Transformed::no(node)
-                });
-            };
-            bound = true;
-            if !aggregate.group_expr().is_empty() {
-                state_bytes = state_bytes.max(Some(group_bytes(aggregate)));
-            }
-            bind_aggregate(aggregate, &slot).map(Transformed::yes)
-        };
-        let plan = plan.transform_up(rewrite).data()?;
-        if !bound && batch_rows.is_none() {
-            return Ok(plan);
-        }
-        let job = job::Job::new(slot, job::Batches { rows: batch_rows, state_bytes });
-        Ok(Wrapper::around(plan.transform_up(with_one_writer).data()?, job))
+        bind_plan(plan, config, true)
     }
+}
+
+/// Applies [`TensorPlans`] to a stage that a worker runs. The groups that need more passes are left for its driver.
+pub fn bind_stage(plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+    bind_plan(plan, config, false)
+}
+
+/// Whether [`bind_stage`] puts this node back, so that it need not travel.
+pub fn is_binding(node: &Arc<dyn ExecutionPlan>) -> bool {
+    node.is::<Wrapper<locate::NameRows>>()
+        || node.is::<Wrapper<locate::NameGroups>>()
+        || node.is::<Wrapper<Tags>>()
+}
+
+/// Whether a plan has any of our scans or functions.
+pub fn has_tensors(plan: &Arc<dyn ExecutionPlan>) -> Result<bool> {
+    plan.exists(|node| {
+        Ok(node.is::<TensorScanExec>() || our_aggregate(node).is_some() || calls_tensor_function(node)?)
+    })
+}
+
+/// The node, if it is an aggregate with any of our calls.
+pub fn our_aggregate(node: &Arc<dyn ExecutionPlan>) -> Option<&AggregateExec> {
+    node.downcast_ref::<AggregateExec>().filter(|node| node.aggr_expr().iter().any(|call| is_ours(call)))
+}
+
+fn bind_plan(
+    plan: Arc<dyn ExecutionPlan>,
+    config: &ConfigOptions,
+    runs_passes: bool,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    // Operators gather rows into batches of this many, which for tensors could be gigabytes.
+    let configured = config.execution.batch_size.get();
+    let batch_rows =
+        scans(&plan).iter().filter_map(|scan| scan.batch_rows()).min().filter(|&rows| rows < configured);
+    let (slot, mut bound, mut state_bytes) = (RunSlot::default(), false, None);
+    let rewrite = |node: Arc<dyn ExecutionPlan>| {
+        if let Some((filter, rows)) = node.downcast_ref::<FilterExec>().zip(batch_rows) {
+            return Ok(Transformed::yes(Arc::new(filter.with_batch_size(rows)?) as _));
+        }
+        if let Some(join) = joins::fitting_once(&node, &slot)? {
+            return Ok(Transformed::yes(join));
+        }
+        let Some(aggregate) = our_aggregate(&node) else {
+            return Ok(if calls_tensor_function(&node)? {
+                Transformed::yes(locate::wrap(unprinted::hide_models(node)?))
+            } else {
+                Transformed::no(node)
+            });
+        };
+        bound = true;
+        if !aggregate.group_expr().is_empty() {
+            state_bytes = state_bytes.max(Some(group_bytes(aggregate)));
+        }
+        bind_aggregate(aggregate, &slot, runs_passes).map(Transformed::yes)
+    };
+    let plan = plan.transform_up(rewrite).data()?;
+    if !bound && batch_rows.is_none() {
+        return Ok(plan);
+    }
+    let job = job::Job::new(slot, job::Batches { rows: batch_rows, state_bytes });
+    Ok(Wrapper::around(plan.transform_up(with_one_writer).data()?, job))
 }
 
 /// Merges the inputs of a repartition, which in DataFusion 55 deadlocks when two of them spill at once
@@ -127,7 +159,11 @@ fn group_bytes(aggregate: &AggregateExec) -> usize {
 }
 
 /// The same aggregate, using the run in `slot`, below the nodes that finish its work.
-fn bind_aggregate(aggregate: &AggregateExec, slot: &RunSlot) -> Result<Arc<dyn ExecutionPlan>> {
+fn bind_aggregate(
+    aggregate: &AggregateExec,
+    slot: &RunSlot,
+    runs_passes: bool,
+) -> Result<Arc<dyn ExecutionPlan>> {
     let raw = aggregate.mode().input_mode() == AggregateInputMode::Raw;
     let untagged = |call: &Arc<AggregateFunctionExpr>| Untagged::of(call, aggregate.input()).filter(|_| raw);
     let untagged = aggregate.aggr_expr().iter().map(untagged).collect_vec();
@@ -154,8 +190,9 @@ fn bind_aggregate(aggregate: &AggregateExec, slot: &RunSlot) -> Result<Arc<dyn E
     if !faults.is_empty() {
         node = Wrapper::around(node, locate::NameGroups { keys, columns: faults });
     }
-    if !rescans.is_empty() {
-        node = Wrapper::around(node, passes::Passes::new(slot, keys, rescans));
+    if runs_passes && !rescans.is_empty() {
+        let passes = passes::Passes::new(slot, keys, rescans, &node)?;
+        node = Wrapper::around(node, passes);
     }
     Ok(node)
 }

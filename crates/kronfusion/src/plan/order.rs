@@ -163,7 +163,7 @@ impl InFileOrder {
 }
 
 /// One partition of rows in the partitions of the `planned` node, which what stands above it expects.
-fn partitioned_as(planned: &Plan, rows: Plan) -> Result<Plan> {
+pub fn partitioned_as(planned: &Plan, rows: Plan) -> Result<Plan> {
     let partitioning = match planned.output_partitioning().clone() {
         one if one.partition_count() == 1 => return Ok(rows),
         hash @ Partitioning::Hash(..) => hash,

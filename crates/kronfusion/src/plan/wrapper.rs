@@ -25,6 +25,8 @@ pub enum Rows {
     Retyped(SchemaRef),
     /// They are one partition with this schema.
     Gathered(SchemaRef),
+    /// They are one partition with its schema and order.
+    Merged,
 }
 
 /// What a [`Wrapper`] does.
@@ -32,8 +34,13 @@ pub trait Behaviour: fmt::Debug + Send + Sync + 'static {
     /// The name of the node.
     const NAME: &str;
 
+    /// Whether rules see the node as a leaf. They then leave its input alone.
+    const LEAF: bool = false;
+
     /// What `EXPLAIN` says of it.
-    fn describe(&self) -> String;
+    fn describe(&self) -> String {
+        String::new()
+    }
 
     /// The same, for another execution.
     fn fresh(&self) -> Self;
@@ -54,7 +61,9 @@ pub trait Behaviour: fmt::Debug + Send + Sync + 'static {
         input: &Arc<dyn ExecutionPlan>,
         partition: usize,
         context: Arc<TaskContext>,
-    ) -> Result<SendableRecordBatchStream>;
+    ) -> Result<SendableRecordBatchStream> {
+        input.execute(partition, context)
+    }
 }
 
 /// The node of a [`Behaviour`].
@@ -71,18 +80,19 @@ pub struct Wrapper<B> {
 impl<B: Behaviour> Wrapper<B> {
     /// The node, above `input`.
     pub fn around(input: Arc<dyn ExecutionPlan>, behaviour: B) -> Arc<dyn ExecutionPlan> {
+        let columns =
+            |schema| EquivalenceProperties::new_with_orderings(schema, input.output_ordering().cloned());
+        let one = |columns| {
+            let one = Partitioning::UnknownPartitioning(1);
+            PlanProperties::new(columns, one, EmissionType::Final, Boundedness::Bounded)
+        };
         let properties = match behaviour.output(&input) {
             Rows::Same => None,
             Rows::Retyped(schema) => {
-                let columns =
-                    EquivalenceProperties::new_with_orderings(schema, input.output_ordering().cloned());
-                Some(input.properties().as_ref().clone().with_eq_properties(columns))
+                Some(input.properties().as_ref().clone().with_eq_properties(columns(schema)))
             }
-            Rows::Gathered(schema) => {
-                let (columns, one) =
-                    (EquivalenceProperties::new(schema), Partitioning::UnknownPartitioning(1));
-                Some(PlanProperties::new(columns, one, EmissionType::Final, Boundedness::Bounded))
-            }
+            Rows::Gathered(schema) => Some(one(EquivalenceProperties::new(schema))),
+            Rows::Merged => Some(one(columns(input.schema()))),
         };
         let properties = properties.map(Arc::new);
         Arc::new(Self { input, behaviour, properties })
@@ -108,15 +118,15 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        vec![&self.input]
+        if B::LEAF { Vec::new() } else { vec![&self.input] }
     }
 
     fn maintains_input_order(&self) -> Vec<bool> {
-        vec![self.properties.is_none()]
+        vec![self.properties.is_none(); self.children().len()]
     }
 
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
-        vec![false]
+        vec![false; self.children().len()]
     }
 
     fn apply_expressions(
@@ -130,6 +140,9 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
         self: Arc<Self>,
         children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
+        if B::LEAF {
+            return Ok(self);
+        }
         let Ok([input]) = <[_; 1]>::try_from(children) else {
             return internal_err!("{} has one input", B::NAME);
         };
@@ -137,7 +150,7 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
     }
 
     fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
-        vec![ChildStats::At(partition)]
+        self.children().iter().map(|_| ChildStats::At(partition)).collect()
     }
 
     fn statistics_from_inputs(
@@ -145,10 +158,8 @@ impl<B: Behaviour> ExecutionPlan for Wrapper<B> {
         inputs: &[Arc<Statistics>],
         _: &StatisticsArgs,
     ) -> Result<Arc<Statistics>> {
-        Ok(match self.properties {
-            Some(_) => Arc::new(Statistics::new_unknown(&self.schema())),
-            None => Arc::clone(&inputs[0]),
-        })
+        let same = inputs.first().filter(|_| self.properties.is_none()).cloned();
+        Ok(same.unwrap_or_else(|| Arc::new(Statistics::new_unknown(&self.schema()))))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

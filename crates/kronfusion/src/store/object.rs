@@ -18,7 +18,7 @@ use super::faults::{explain, retrying};
 use super::{Address, Location};
 
 /// What another process needs to read the same version of a file. It has no credentials.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pinned {
     name: String,
     root: String,
@@ -29,7 +29,7 @@ pub(crate) struct Pinned {
 }
 
 /// Given the name and the address of a file, the address to read, or why it may not be read.
-pub type Admit<'a> = &'a (dyn Fn(&str, Address) -> Result<Address> + Sync);
+pub type Admit = Arc<dyn Fn(&str, Address) -> Result<Address> + Send + Sync>;
 
 /// One version of one file. Reading it fails once it has been replaced or removed.
 #[derive(Debug, Clone)]
@@ -58,7 +58,7 @@ impl Object {
         }
     }
 
-    pub fn from_pinned(runtime: &RuntimeEnv, pinned: Pinned, admit: Admit<'_>) -> Result<Self> {
+    pub fn from_pinned(runtime: &RuntimeEnv, pinned: Pinned, admit: &Admit) -> Result<Self> {
         let Pinned { name, root, path, size, e_tag, modified } = pinned;
         let address = admit(&name, Address::new(root, Path::parse(path)?))?;
         let location = address.path.clone();

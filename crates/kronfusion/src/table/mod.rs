@@ -28,9 +28,9 @@ use itertools::Itertools;
 use kronfusion_arrow::Tag;
 use kronfusion_udfs::execution::OrFail;
 use part::Part;
-pub use scan::{TensorScanExec, batch_rows};
+pub use scan::{Sizes, TensorScanExec, batch_rows};
 pub use schema::{ROW_NUMBER, numbered};
-pub use share::{OpenShare, Share};
+pub use share::Share;
 
 pub use self::cursor::Reading;
 use crate::store::{Address, Object};

@@ -21,6 +21,9 @@ const MOST_FOOTER_BYTES: u64 = 256 << 20;
 /// What to fetch from the end of a file in the hope that it holds the whole footer.
 const TAIL: u64 = 64 << 10;
 
+/// How many footers are fetched side by side, which hides the latency of a store.
+pub(super) const FOOTERS_AT_ONCE: usize = 32;
+
 /// One Parquet file.
 #[derive(Debug, Clone)]
 pub(super) struct Part {
@@ -68,7 +71,13 @@ pub(super) async fn discover(runtime: &RuntimeEnv, inputs: &[String]) -> Result<
 /// Reads the footers of objects, each given with its path below its input.
 pub(super) async fn read_all(objects: Vec<(Object, String)>, whole_names: bool) -> Result<Vec<Part>> {
     let reads: Vec<_> = objects.into_iter().map(|(object, below)| read(object, below, whole_names)).collect();
-    Ok(stream::iter(reads).buffered(32).try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    Ok(stream::iter(reads)
+        .buffered(FOOTERS_AT_ONCE)
+        .try_collect::<Vec<_>>()
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
 }
 
 /// `None` for a file in a folder that neither by its name nor by its first bytes is Parquet, such as a README.

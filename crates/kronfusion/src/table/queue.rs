@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use itertools::Itertools;
@@ -15,6 +16,8 @@ use kronfusion_udfs::Progress;
 use kronfusion_udfs::execution::memory_limit;
 
 use super::cursor::{Cursor, Place, Work};
+use super::scan::Sizes;
+use super::share::Supply;
 
 /// The most bytes to fetch ahead: enough to hide a tenth of a second at a gigabyte a second.
 const READ_AHEAD: usize = 128 << 20;
@@ -23,6 +26,7 @@ const ROW_GROUPS_AHEAD: usize = 48;
 
 pub(super) struct Queue {
     state: Mutex<State>,
+    supply: Option<Arc<Supply>>,
     held: Arc<AtomicU64>,
     read_ahead: u64,
     progress: Option<Arc<Progress>>,
@@ -42,21 +46,24 @@ struct State {
 }
 
 impl Queue {
-    /// `decoding` is what all partitions hold while they decode.
-    pub fn new(works: &[Arc<Work>], decoding: usize, context: &TaskContext) -> Self {
-        let limit = memory_limit(context);
-        let remote: u64 =
-            works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes).sum();
-        let read_ahead = remote.min(READ_AHEAD.min(limit / 4) as u64);
+    pub fn new(
+        works: &[Arc<Work>],
+        supply: Option<Arc<Supply>>,
+        sizes: Sizes,
+        partitions: usize,
+        context: &TaskContext,
+    ) -> Self {
+        let (limit, decoding) = (memory_limit(context), sizes.decoding.saturating_mul(partitions));
+        let read_ahead = sizes.remote.min(READ_AHEAD.min(limit / 4) as u64);
         // Operators that can spill give way to what a scan cannot do without.
         let memory = MemoryConsumer::new("TensorScanExec").register(context.memory_pool());
-        memory.grow((decoding + read_ahead as usize).min(limit / 3));
+        memory.grow(decoding.saturating_add(read_ahead as usize).min(limit / 3));
         let progress = context.session_config().get_extension::<Progress>();
         progress
             .iter()
             .for_each(|progress| progress.begin_scan(works.iter().map(|work| work.stored_bytes).sum()));
         let state = Mutex::new(State { waiting: works.iter().cloned().collect(), ..State::default() });
-        Self { state, held: Arc::default(), read_ahead, progress, _memory: memory }
+        Self { state, supply, held: Arc::default(), read_ahead, progress, _memory: memory }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -69,11 +76,26 @@ impl Queue {
     }
 
     /// Claims a batch: of the partition's `own` row group, else of the next, else of the one with the most left.
-    pub fn claim(&self, own: Option<Arc<Cursor>>) -> Option<Arc<Cursor>> {
+    pub async fn claim(&self, own: Option<Arc<Cursor>>) -> Result<Option<Arc<Cursor>>> {
+        let claimed = self.claim_at_hand(own);
+        let (None, Some(supply)) = (&claimed, &self.supply) else { return Ok(claimed) };
+        let mut shares = supply.shares.lock().await;
+        loop {
+            if let Some(cursor) = self.claim_at_hand(None) {
+                return Ok(Some(cursor));
+            }
+            let Some(works) = shares.recv().await else {
+                return supply.ending.clone().await.map(|()| None).map_err(DataFusionError::Shared);
+            };
+            self.state().waiting.extend(works);
+        }
+    }
+
+    fn claim_at_hand(&self, own: Option<Arc<Cursor>>) -> Option<Arc<Cursor>> {
         let state = &mut *self.state();
         let cursor = own.filter(|own| own.claim()).or_else(|| {
             state.open.retain(|cursor| cursor.unclaimed() > 0);
-            let next = state.ready.pop_front().or_else(|| self.next_cursor(&mut state.waiting));
+            let next = state.ready.pop_front().or_else(|| self.next_cursor(state));
             state.open.extend(next.clone());
             next.or_else(|| state.open.iter().max_by_key(|cursor| cursor.unclaimed()).cloned())
                 .filter(|cursor| cursor.claim())
@@ -82,8 +104,14 @@ impl Queue {
         cursor
     }
 
-    fn next_cursor(&self, waiting: &mut VecDeque<Arc<Work>>) -> Option<Arc<Cursor>> {
-        waiting.pop_front().map(|work| Arc::new(Cursor::new(&work, &self.held)))
+    fn next_cursor(&self, state: &mut State) -> Option<Arc<Cursor>> {
+        // Reading further ahead than one share would keep row groups from faster workers.
+        if state.waiting.is_empty() && state.ready.is_empty() {
+            let ready =
+                self.supply.as_ref().and_then(|supply| supply.shares.try_lock().ok()?.try_recv().ok());
+            state.waiting.extend(ready.into_iter().flatten());
+        }
+        state.waiting.pop_front().map(|work| Arc::new(Cursor::new(&work, &self.held)))
     }
 
     fn fetch_ahead(&self, state: &mut State) {
@@ -96,7 +124,7 @@ impl Queue {
                 continue;
             }
             let room = state.ready.len() < ROW_GROUPS_AHEAD;
-            let Some(next) = room.then(|| self.next_cursor(&mut state.waiting)).flatten() else { return };
+            let Some(next) = room.then(|| self.next_cursor(state)).flatten() else { return };
             state.ready.push_back(next);
         }
     }

@@ -9,6 +9,7 @@ use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::Result;
+use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::coop::make_cooperative;
@@ -21,15 +22,18 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, StatisticsArgs,
 };
 use datafusion::prelude::SessionConfig;
-use futures::stream;
+use futures::stream::{self, BoxStream};
 use itertools::Itertools;
 use kronfusion_arrow::pages::Selection;
+use serde::{Deserialize, Serialize};
 
 use super::cursor::{Cursor, Place, Reading, Work};
 use super::part::Part;
 use super::prune::prune;
 use super::queue::Queue;
 use super::schema::numbered;
+use super::share::{Share, Supply};
+use crate::store::Admit;
 
 /// The bytes of a batch, unless one row is larger. It should still be in cache when it is accumulated.
 const BATCH_BYTES: usize = 1 << 20;
@@ -53,13 +57,71 @@ pub(super) struct FileScan {
     pub rows_before: usize,
 }
 
+/// The row groups to read of some files.
+pub(super) fn works(files: &[FileScan], reading: &Reading, batch_size: usize) -> Result<Vec<Arc<Work>>> {
+    let mut works = Vec::new();
+    for FileScan { part, row_groups: kept, rows_before } in files {
+        let (columns, origins) = reading.origins(part)?;
+        let (mut file_rows, mut table_rows) = (0, *rows_before);
+        for row_group in 0..part.metadata.metadata().num_row_groups() {
+            let selection =
+                Selection { metadata: part.metadata.clone(), row_group, columns: Arc::clone(&columns) };
+            let (rows, rows_before) = (selection.rows(), (file_rows, table_rows));
+            (file_rows, table_rows) = (file_rows + rows, table_rows + rows);
+            if rows == 0 || kept.binary_search(&row_group).is_err() {
+                continue;
+            }
+            works.push(Arc::new(Work {
+                object: part.object.clone(),
+                partitions: Arc::clone(&part.partitions),
+                stored_bytes: selection.chunks().map(|(_, chunk)| chunk.compressed_size() as u64).sum(),
+                batch_rows: batch_rows(columns.len(), selection.row_bytes()).min(batch_size),
+                selection,
+                origins: Arc::clone(&origins),
+                rows_before,
+            }));
+        }
+    }
+    Ok(works)
+}
+
+/// What a scan must know of its row groups before it has any of them.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Sizes {
+    /// The fewest rows that fill a batch.
+    batch_rows: Option<usize>,
+    /// The most bytes that a partition holds while it decodes.
+    pub(super) decoding: usize,
+    /// The stored bytes that are not on a local disk.
+    pub(super) remote: u64,
+}
+
+impl Sizes {
+    fn of(works: &[Arc<Work>]) -> Self {
+        /// A stored page, a decoded one and a dictionary, at the megabyte that writers give each.
+        const PAGES: usize = 3 << 20;
+        let decoding = |work: &Arc<Work>| {
+            let pages =
+                work.selection.chunks().map(|(_, chunk)| (chunk.uncompressed_size() as usize).min(PAGES));
+            work.batch_rows.saturating_mul(work.selection.row_bytes()).saturating_add(pages.sum())
+        };
+        Self {
+            batch_rows: works.iter().map(|work| work.batch_rows).min(),
+            decoding: works.iter().map(decoding).max().unwrap_or(0),
+            remote: works.iter().filter(|work| !work.object.is_local()).map(|work| work.stored_bytes).sum(),
+        }
+    }
+}
+
 /// Reads row groups in batches that are capped in bytes. Its partitions take their work from one queue.
 #[derive(Clone)]
 pub struct TensorScanExec {
     name: String,
     pub(super) works: Arc<[Arc<Work>]>,
+    /// Where further row groups come from, on a worker.
+    supply: Option<Arc<Supply>>,
+    sizes: Sizes,
     pruned: usize,
-    in_order: bool,
     reading: Arc<Reading>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -75,60 +137,52 @@ impl TensorScanExec {
             files.push(FileScan { part: part.clone(), row_groups, rows_before });
             rows_before += part.rows();
         }
-        Self::of_files(name, &files, reading, config)
-    }
-
-    pub(super) fn of_files(
-        name: &str,
-        files: &[FileScan],
-        reading: Reading,
-        config: &SessionConfig,
-    ) -> Result<Self> {
-        let (mut works, mut pruned) = (Vec::new(), 0);
-        for FileScan { part, row_groups: kept, rows_before } in files {
-            let (columns, origins) = reading.origins(part)?;
-            let (mut file_rows, mut table_rows) = (0, *rows_before);
-            for row_group in 0..part.metadata.metadata().num_row_groups() {
-                let selection =
-                    Selection { metadata: part.metadata.clone(), row_group, columns: Arc::clone(&columns) };
-                let (rows, rows_before) = (selection.rows(), (file_rows, table_rows));
-                (file_rows, table_rows) = (file_rows + rows, table_rows + rows);
-                if rows == 0 || kept.binary_search(&row_group).is_err() {
-                    pruned += usize::from(rows > 0);
-                    continue;
-                }
-                let batch_rows = batch_rows(columns.len(), selection.row_bytes()).min(config.batch_size());
-                works.push(Arc::new(Work {
-                    object: part.object.clone(),
-                    partitions: Arc::clone(&part.partitions),
-                    stored_bytes: selection.chunks().map(|(_, chunk)| chunk.compressed_size() as u64).sum(),
-                    selection,
-                    origins: Arc::clone(&origins),
-                    batch_rows,
-                    rows_before,
-                }));
-            }
-        }
+        let works = works(&files, &reading, config.batch_size())?;
+        let stored = parts.iter().flat_map(|part| part.metadata.metadata().row_groups());
+        let pruned = stored.filter(|row_group| row_group.num_rows() > 0).count() - works.len();
         // A small table is one partition, unless the session asks for every file to be split.
         let rows: usize = works.iter().map(|work| work.selection.rows()).sum();
         let small = works.iter().all(|work| rows <= work.batch_rows);
         let whole = small && config.options().optimizer.repartition_file_min_size > 0;
-        let properties = properties(&reading, if whole { 1 } else { config.target_partitions() })?;
-        let (name, works, reading, (metrics, queue)) =
-            (name.into(), works.into(), Arc::new(reading), Default::default());
-        Ok(Self { name, works, pruned, in_order: false, reading, properties, metrics, queue })
+        let scan =
+            Self::empty(reading, Sizes::of(&works), if whole { 1 } else { config.target_partitions() })?;
+        Ok(Self { name: name.into(), works: works.into(), pruned, ..scan })
+    }
+
+    /// A scan that has no row groups yet.
+    pub fn empty(reading: Reading, sizes: Sizes, partitions: usize) -> Result<Self> {
+        let (properties, reading) = (properties(&reading, partitions)?, Arc::new(reading));
+        let (name, works, supply, pruned, metrics, queue) = Default::default();
+        Ok(Self { name, works, supply, sizes, pruned, reading, properties, metrics, queue })
+    }
+
+    /// The same scan of the shares that it takes from a stream as it needs them. It can run once.
+    pub fn supplied(
+        &self,
+        shares: BoxStream<'static, Result<Share>>,
+        stores: (Arc<RuntimeEnv>, Admit),
+        config: &SessionConfig,
+    ) -> Self {
+        let supply =
+            Some(Arc::new(Supply::start(shares, stores, Arc::clone(&self.reading), config.batch_size())));
+        // One partition is in the order of the files. Any other number is that of the driver's threads.
+        let threads =
+            if self.properties.partitioning.partition_count() == 1 { 1 } else { config.target_partitions() };
+        let properties =
+            self.properties.as_ref().clone().with_partitioning(Partitioning::UnknownPartitioning(threads));
+        Self { supply, properties: Arc::new(properties), ..self.clone() }
+    }
+
+    /// What it knows of its row groups as a whole.
+    pub fn sizes(&self) -> Sizes {
+        self.sizes
     }
 
     /// The same scan as one partition, in the order of the files.
-    pub fn in_order(&self) -> Self {
+    pub(crate) fn in_order(&self) -> Self {
         let properties =
             self.properties.as_ref().clone().with_partitioning(Partitioning::UnknownPartitioning(1));
-        Self { in_order: true, properties: Arc::new(properties), queue: Arc::default(), ..self.clone() }
-    }
-
-    /// Whether it is such a scan.
-    pub fn is_in_order(&self) -> bool {
-        self.in_order
+        Self { properties: Arc::new(properties), queue: Arc::default(), ..self.clone() }
     }
 
     /// The same scan with the number of each row as one more column, unless it reads that already.
@@ -157,7 +211,7 @@ impl TensorScanExec {
 
     /// The fewest rows that fill a batch, which operators above should not exceed by much.
     pub(crate) fn batch_rows(&self) -> Option<usize> {
-        self.works.iter().map(|work| work.batch_rows).min()
+        self.sizes.batch_rows
     }
 
     fn queue(&self) -> Option<Arc<Queue>> {
@@ -178,25 +232,8 @@ impl TensorScanExec {
     fn join(&self, partition: usize, context: &TaskContext) -> Arc<Queue> {
         let mut current = self.queue.lock();
         let queue = current.take().filter(|queue| queue.join(partition)).unwrap_or_else(|| {
-            // A batch, and of each column a stored and a decoded page and a dictionary.
-            let pages = |work: &Work| {
-                work.selection
-                    .chunks()
-                    .map(|(_, chunk)| (chunk.uncompressed_size() as usize).min(3 << 20))
-                    .sum::<usize>()
-            };
-            let most = self
-                .works
-                .iter()
-                .map(|work| {
-                    work.batch_rows.saturating_mul(work.selection.row_bytes()).saturating_add(pages(work))
-                })
-                .max();
-            let queue = Queue::new(
-                &self.works,
-                most.unwrap_or(0).saturating_mul(self.properties.partitioning.partition_count()),
-                context,
-            );
+            let partitions = self.properties.partitioning.partition_count();
+            let queue = Queue::new(&self.works, self.supply.clone(), self.sizes, partitions, context);
             queue.join(partition);
             Arc::new(queue)
         });
@@ -299,7 +336,7 @@ impl ExecutionPlan for TensorScanExec {
             let (queue, reading, (baseline, scanned)) =
                 (Arc::clone(&queue), Arc::clone(&reading), metrics.clone());
             async move {
-                while let Some(cursor) = queue.claim(own.take()) {
+                while let Some(cursor) = queue.claim(own.take()).await? {
                     let Some((batch, place)) = cursor.read(&reading).await? else { break };
                     baseline.record_output(batch.num_rows());
                     scanned.add(place.stored_bytes() as usize);

@@ -16,6 +16,7 @@ use datafusion::common::runtime::{JoinSet, SpawnedTask};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 pub use driver::Placement;
@@ -43,6 +44,8 @@ pub(super) struct Passes {
     /// How many columns are the group's key, and which columns may be unfinished.
     keys: usize,
     columns: Vec<usize>,
+    /// The stage that sees the rows, for when a [`Placement`] has hidden it.
+    first: Arc<AggregateExec>,
     /// The partitions of this execution that have not been taken yet.
     outlets: Arc<Mutex<HashMap<usize, Outlet>>>,
 }
@@ -91,8 +94,14 @@ impl Behaviour for Passes {
 type Sender = UnboundedSender<Result<RecordBatch>>;
 
 impl Passes {
-    pub fn new(slot: &RunSlot, keys: usize, columns: Vec<usize>) -> Self {
-        Self { slot: slot.clone(), keys, columns, outlets: Arc::default() }
+    pub fn new(
+        slot: &RunSlot,
+        keys: usize,
+        columns: Vec<usize>,
+        input: &Arc<dyn ExecutionPlan>,
+    ) -> Result<Self> {
+        let first = Arc::new(first_stage(input)?.clone());
+        Ok(Self { slot: slot.clone(), keys, columns, first, outlets: Arc::default() })
     }
 
     async fn drive(self, input: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>, senders: Vec<Sender>) {
@@ -116,7 +125,8 @@ impl Passes {
         senders: Vec<Sender>,
     ) -> Result<()> {
         let run = self.slot.get().ok_or_else(|| internal_datafusion_err!("an aggregate has no run"))?;
-        let (driver, mut tasks) = (Arc::new(Driver::new(first_stage(&input)?, run)?), JoinSet::new());
+        let first = first_stage(&input).unwrap_or(&self.first);
+        let (driver, mut tasks) = (Arc::new(Driver::new(first, run)?), JoinSet::new());
         let schema = with_results(&input.schema(), &self.columns);
         for (partition, sender) in senders.into_iter().enumerate() {
             let mut batches = input.execute(partition, Arc::clone(&context))?;
