@@ -31,18 +31,18 @@ class Bench:
     data: Path
 
     @contextmanager
-    def workers(self, count: int, *flags: object) -> Iterator[list[str]]:
-        """The URLs of worker processes on loopback."""
+    def workers(self, count: int, *flags: object) -> Iterator[dict[str, int]]:
+        """The URL and the process id of each of some workers on loopback."""
         os.environ.setdefault("KRONFUSION_TOKEN", secrets.token_hex())
         command = [
             str(word) for word in (self.binary, "worker", "--listen", 0, "--quiet", *flags, "--allow", self.data)
         ]
         with ExitStack() as stack:
-            urls = []
+            urls = {}
             for _ in range(count):
                 worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
                 stack.callback(worker.terminate)
-                urls += worker.stdout.readline().split()[-1:] if worker.stdout else []
+                urls |= {worker.stdout.readline().split()[-1]: worker.pid} if worker.stdout else {}
             yield urls
 
     @property

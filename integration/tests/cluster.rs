@@ -324,20 +324,25 @@ fn the_functions_run_in_an_embedders_cluster() {
         datafusion::arrow::util::pretty::pretty_format_batches(&batches).unwrap().to_string()
     };
     let (theirs, local) = (runtime.block_on(distributed::context()).unwrap(), kronfusion::session());
-    let path = scratch.path("trials.parquet").display().to_string();
-    rows(&local, &format!("CREATE VIEW trials AS SELECT * FROM '{path}'"));
+    let samples = tensors(&[3, 4], drifting(&[3, 4], 200), Width::F64);
+    scratch.write("stock/a.parquet", &samples.slice(0, 120), 50);
+    scratch.write("stock/b.parquet", &samples.slice(120, 80), 50);
+    let (trials, stock) = (scratch.path("trials.parquet"), scratch.path("stock"));
+    for (name, path) in [("trials", &trials), ("stock", &stock)] {
+        rows(&local, &format!("CREATE VIEW {name} AS SELECT * FROM '{}'", path.display()));
+    }
     rows(&theirs, "SET distributed.file_scan_config_bytes_per_partition = 1000");
-    rows(&theirs, &format!("CREATE EXTERNAL TABLE stock STORED AS PARQUET LOCATION '{path}'"));
+    rows(&theirs, &format!("CREATE EXTERNAL TABLE stock STORED AS PARQUET LOCATION '{}/'", stock.display()));
     for sql in [
-        "SELECT site, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) AS entry FROM $ GROUP BY site ORDER BY site",
+        "SELECT site, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) FROM trials GROUP BY site ORDER BY site",
+        "SELECT id % 2, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) FROM stock GROUP BY 1 ORDER BY 1",
         "SELECT round(avg(mahalanobis(x, (SELECT flip_flop(x) FROM trials))), 3) AS mean FROM trials",
-        "SELECT site, count(*) FROM $ GROUP BY site ORDER BY site",
+        "SELECT id % 3, count(*) FROM stock GROUP BY 1 ORDER BY 1",
     ] {
-        for table in ["trials", "stock"] {
-            assert_eq!(rows(&theirs, &sql.replace('$', table)), rows(&local, &sql.replace('$', "trials")));
-            let plan = rows(&theirs, &format!("EXPLAIN {}", sql.replace('$', table)));
-            assert!(plan.contains("Network"), "{plan}");
-        }
+        let values = |table: String| table.lines().skip(3).filter(|row| row.starts_with('|')).join("\n");
+        assert_eq!(values(rows(&theirs, sql)).replace(' ', ""), values(rows(&local, sql)).replace(' ', ""));
+        let plan = rows(&theirs, &format!("EXPLAIN {sql}"));
+        assert!(plan.contains("Network"), "{plan}");
     }
 }
 

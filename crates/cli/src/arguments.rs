@@ -41,7 +41,7 @@ pub enum Command {
     Simulate(Simulate),
     /// Draw a model file as one page that opens offline
     Report(Report),
-    /// Read shares of scans for the commands that have --workers. The token is in KRONFUSION_TOKEN
+    /// Run scans for the commands that have --workers. The token is in KRONFUSION_TOKEN
     Worker(Worker),
 }
 

@@ -1,12 +1,12 @@
 //! One run of a distributed query, and the channels that say which worker is to blame if it fails.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::exec_err;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::utils::memory::get_record_batch_memory_size;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
@@ -301,13 +301,16 @@ impl WorkerChannel for Line {
         }
         let (name, roster) =
             (links::name(&self.url), self.attempt.as_ref().map(|attempt| Arc::clone(&attempt.roster)));
-        let count = move |batch: &RecordBatch| {
-            roster
-                .iter()
-                .for_each(|roster| roster.of(&name).0.bytes_received += get_record_batch_memory_size(batch));
+        // The engine counts the bytes of all a stage's connections together, so the driver gives each its own metrics.
+        let (metrics, counted) = (if roster.is_some() { Metrics::new() } else { metrics }, Arc::<AtomicUsize>::default());
+        let partitions = self.client.execute_task(headers, request, metrics.clone(), context).await;
+        let count = move |_: &RecordBatch| {
+            let Some(roster) = &roster else { return };
+            let bytes = metrics.clone_inner().iter().find(|metric| metric.value().name() == "bytes_transferred").cloned();
+            let bytes = bytes.map_or(0, |bytes| bytes.value().as_usize());
+            roster.of(&name).0.bytes_received += bytes.saturating_sub(counted.fetch_max(bytes, Relaxed));
         };
-        let (blame, partitions) =
-            (self.blame(), self.client.execute_task(headers, request, metrics, context).await);
+        let blame = self.blame();
         let watch = |batches: Batches| batches.inspect_ok(count.clone()).map_err(blame.clone()).boxed();
         Ok(partitions.map_err(&blame)?.into_iter().map(watch).collect())
     }
