@@ -336,7 +336,7 @@ fn the_functions_run_in_an_embedders_cluster() {
     for sql in [
         "SELECT site, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) FROM trials GROUP BY site ORDER BY site",
         "SELECT id % 2, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) FROM stock GROUP BY 1 ORDER BY 1",
-        "SELECT round(avg(mahalanobis(x, (SELECT flip_flop(x) FROM trials))), 3) AS mean FROM trials",
+        "SELECT round(avg(mahalanobis(x, m)), 3) AS mean FROM trials, (SELECT flip_flop(x) AS m FROM trials)",
         "SELECT id % 3, count(*) FROM stock GROUP BY 1 ORDER BY 1",
     ] {
         let values = |table: String| table.lines().skip(3).filter(|row| row.starts_with('|')).join("\n");

@@ -51,7 +51,7 @@ pub fn flip_flop_from(samples: Expr, start: Expr, options: Value) -> Expr {
 
 /// The aggregate `tensor_agg`. The values of the `indices` count from 1, as in SQL.
 pub fn tensor_agg(value: Expr, indices: Vec<Expr>, shape: &[usize]) -> Expr {
-    labelled_tensor_agg(value, indices, shape, None)
+    labelled_tensor_agg(value, indices, shape, None, None)
 }
 
 macro_rules! scalars {
@@ -80,7 +80,7 @@ macro_rules! scores {
     )+};
 }
 
-scores!(log_likelihood, mahalanobis, whiten);
+scores!(log_likelihood, mahalanobis, whiten, impute);
 
 /// The function `tensor`. Its options may also have `names` for the modes and `labels` for the indices.
 pub fn tensor(values: Expr, shape: &[usize], options: Value) -> Expr {

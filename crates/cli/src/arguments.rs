@@ -1,6 +1,6 @@
 //! The flags of every command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use datafusion::arrow::datatypes::DataType;
@@ -8,9 +8,10 @@ use datafusion::error::Result;
 use kronfusion::frontend::{Columns, Hints, Input, Order, parse_size};
 use kronfusion::{Kind, Method, Shape};
 use kronfusion_core::Graph;
+use serde_json::{Map, Value, json};
 
 use crate::options::{OptionFlags, method_parser};
-use crate::values::{parse_shape, parse_table};
+use crate::values::{parse_finite, parse_shape, parse_table, read_labels};
 
 /// Covariance and dependence graphs of tensor-valued samples, straight from Parquet.
 #[derive(Debug, Parser)]
@@ -33,6 +34,8 @@ pub enum Command {
     Grams(Grams),
     /// Give each sample its log-likelihood and Mahalanobis distance under a model
     Score(Score),
+    /// Fill in the missing cells of each sample from its other cells, under a model
+    Impute(Score),
     /// Run SQL, in which FROM 'path' reads Parquet
     Sql(Sql),
     /// Show what an input holds, and the command that fits it
@@ -51,6 +54,7 @@ impl Command {
             Self::Fit(Fit { aggregate: Aggregate { workers, .. }, .. })
             | Self::Grams(Grams { aggregate: Aggregate { workers, .. }, .. })
             | Self::Score(Score { workers, .. })
+            | Self::Impute(Score { workers, .. })
             | Self::Sql(Sql { workers, .. }) => Some(workers).filter(|workers| !workers.urls.is_empty()),
             _ => None,
         }
@@ -153,14 +157,28 @@ pub struct Samples {
     /// Long tables: the column of each cell's value
     #[arg(long, value_name = "COL", requires = "sample", help_heading = LAYOUT)]
     pub value: Option<String>,
-    /// What to do with a sample that has a NaN or a null cell [default: error]
-    #[arg(long, value_parser = ["error", "drop"])]
+    /// What to do with a sample that has a missing cell: fail, drop it, or use its other cells [default: error]
+    #[arg(long, value_parser = ["error", "drop", "em"])]
     pub missing: Option<String>,
+    /// A code, such as -9999, that stands for a missing cell
+    #[arg(long, value_name = "CODE", allow_negative_numbers = true, value_parser = parse_finite)]
+    pub missing_value: Option<f64>,
 }
 
 const LAYOUT: &str = "How the samples are stored";
 
 impl Samples {
+    /// Those of the flags that are options of an estimator or a score, with the `labels` of a file.
+    pub fn options(&self, labels: Option<&Path>) -> Result<Map<String, Value>> {
+        let labels = labels.map(read_labels).transpose()?;
+        let options = [
+            ("missing", json!(self.missing)),
+            ("missing_value", json!(self.missing_value)),
+            ("labels", json!(labels)),
+        ];
+        Ok(options.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+
     pub fn input(&self, keys: &[String]) -> Result<Input> {
         let (sample, modes) = (self.sample.clone(), self.modes.clone());
         let columns =
@@ -175,7 +193,7 @@ impl Samples {
             hints,
             filter: self.filter.clone(),
             keys: keys.to_vec(),
-            allow_missing: self.missing.as_deref() == Some("drop"),
+            missing: serde_json::from_value(json!(self.missing)).unwrap_or_default(),
         })
     }
 }
@@ -237,13 +255,13 @@ pub struct Score {
     /// The model file. If it has one model per group, each sample gets that of its group
     #[arg(long, value_name = "FILE")]
     pub model: String,
-    /// The Parquet file or URL to write the scores to, in place of printing them
+    /// The Parquet file or URL to write the result to, in place of printing it
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<String>,
     /// A JSON file with one list of index labels per mode, by which the samples are matched to the model
     #[arg(long, value_name = "FILE")]
     pub labels: Option<PathBuf>,
-    /// How to print the scores
+    /// How to print the result
     #[arg(long, default_value = "table", conflicts_with = "output")]
     pub format: Format,
     #[command(flatten)]

@@ -9,7 +9,7 @@ use kronfusion_core::OptionSpec;
 use serde_json::{Map, Number, Value};
 
 /// The options that every command that reads samples has a flag of its own for.
-const OF_THE_INPUT: [&str; 2] = ["missing", "labels"];
+const OF_THE_INPUT: [&str; 3] = ["missing", "missing_value", "labels"];
 
 pub fn method_parser() -> impl TypedValueParser<Value = Method> {
     let value = |method: Method| {

@@ -18,6 +18,10 @@ pub fn parse_shape(text: &str) -> Result<Shape, String> {
     Shape::new(sizes).map_err(|error| error.to_string())
 }
 
+pub fn parse_finite(text: &str) -> Result<f64, &'static str> {
+    text.trim().parse().ok().filter(|number: &f64| number.is_finite()).ok_or("give a finite number")
+}
+
 pub fn parse_table(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, input)| (name.into(), input.into()))

@@ -262,7 +262,7 @@ impl Alignment {
     }
 
     /// A value for each cell in the new order. One value for all stays as it is.
-    pub(crate) fn cells(&self, values: &[f64]) -> Vec<f64> {
+    pub(crate) fn cells<T: Copy>(&self, values: &[T]) -> Vec<T> {
         if values.len() == 1 {
             values.to_vec()
         } else {

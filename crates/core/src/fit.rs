@@ -15,6 +15,8 @@ pub struct Fit {
     pub n: u64,
     /// The number of incomplete samples that were skipped.
     pub dropped: u64,
+    /// How many cells the samples lacked, if they were fitted with `missing: 'em'`.
+    pub missing_cells: Option<u64>,
     /// The structure of the mean; `None` for a model that was given, not fitted.
     pub centring: Option<Centring>,
     /// What the edges of a sparse model were charged for.
@@ -66,6 +68,7 @@ impl Fit {
             axes,
             n: 0,
             dropped: 0,
+            missing_cells: None,
             centring: None,
             penalty: None,
             rho: None,

@@ -53,19 +53,29 @@ impl Centring {
         }
     }
 
+    /// For each cell, which of the sets of cells that share a mean it is in; and how many sets there are.
+    pub(crate) fn sets(&self, shape: &Shape) -> (Vec<usize>, usize) {
+        let modes = match self {
+            Self::Cell => (0..shape.order()).collect(),
+            Self::Grand | Self::Zero => Vec::new(),
+            Self::Modes(modes) => modes.clone(),
+        };
+        let (mut strides, mut sets) = (vec![0; shape.order()], 1);
+        for mode in modes.into_iter().rev() {
+            strides[mode] = sets;
+            sets *= shape.sizes()[mode];
+        }
+        (shape.positions(&strides), sets)
+    }
+
     /// The mean of this structure that is nearest to the cell means: one value, or one per cell.
     pub(crate) fn fit(&self, shape: &Shape, cell_means: &[f64]) -> Vec<f64> {
         match self {
             Self::Cell => cell_means.to_vec(),
             Self::Grand => vec![level(cell_means)],
             Self::Zero => vec![0.0],
-            Self::Modes(modes) => {
-                let (mut strides, mut classes) = (vec![0; shape.order()], 1);
-                for &mode in modes {
-                    strides[mode] = classes;
-                    classes *= shape.sizes()[mode];
-                }
-                let class_of = shape.positions(&strides);
+            Self::Modes(_) => {
+                let (class_of, classes) = self.sets(shape);
                 // Summing differences from a member keeps the mean of a constant class exact.
                 let (mut member, mut sums) = (vec![0.0; classes], vec![0.0; classes]);
                 class_of.iter().zip(cell_means).for_each(|(&class, &x)| member[class] = x);

@@ -196,6 +196,35 @@ impl Samples {
         self.extremes.is_some()
     }
 
+    pub(crate) fn is_finite(&self) -> bool {
+        self.extremes.is_some() || with_values!(self, |values| kernel::all_finite(values))
+    }
+
+    /// The same samples with a NaN for each value that equals `code`, once that is rounded as they were.
+    pub fn without(&self, code: f64) -> Result<Self> {
+        fn replaced<T: Real>(shape: &Shape, values: &[T], code: T, nan: T) -> Result<Samples> {
+            Samples::new(shape.clone(), values.iter().map(|&x| if x == code { nan } else { x }).collect())
+        }
+        let samples = match self.width {
+            Width::F32 => replaced(&self.shape, bytemuck::cast_slice(&self.bytes), code as f32, f32::NAN),
+            Width::F64 => replaced(&self.shape, bytemuck::cast_slice(&self.bytes), code, f64::NAN),
+        };
+        Ok(samples?.with_rounding(self.rounding))
+    }
+
+    /// The same samples with the value of `fill` for each cell that is NaN. It has one value, or one for each cell.
+    pub(crate) fn filled(&self, fill: &[f64]) -> Result<Self> {
+        if self.is_finite() {
+            return Ok(self.clone());
+        }
+        let values = self
+            .to_f64()
+            .into_iter()
+            .zip(fill.iter().cycle())
+            .map(|(x, &fill)| if x.is_nan() { fill } else { x });
+        Ok(Self::new(self.shape.clone(), values.collect())?.with_rounding(self.rounding))
+    }
+
     /// `None` if a value is not finite.
     pub(crate) fn extremes(&self) -> Option<Extremes> {
         let find = || with_values!(self, |values| Extremes::of(values, self.shape.cells()));

@@ -18,7 +18,7 @@ fn malformed(error: postcard::Error) -> Error {
     Error::Input(format!("a partial result is malformed ({error})").into())
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Floats(#[serde(with = "floats")] pub Vec<f64>);
 
 #[derive(Deserialize)]
@@ -75,6 +75,22 @@ pub(crate) mod matrices {
             Ok(matrix)
         };
         Vec::<Vec<&[u8]>>::deserialize(deserializer)?.into_iter().map(matrix).collect()
+    }
+}
+
+/// A model, as [`Model::encode`](crate::Model::encode) writes it.
+pub(crate) mod model {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Model;
+
+    pub fn serialize<S: Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&model.encode().map_err(serde::ser::Error::custom)?)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Model>, D::Error> {
+        Model::decode(<&[u8]>::deserialize(deserializer)?).map(Arc::new).map_err(D::Error::custom)
     }
 }
 

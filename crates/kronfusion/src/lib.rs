@@ -42,7 +42,9 @@ pub mod frontend {
     pub use kronfusion_arrow::{Hints, Layout, Order};
 
     pub use crate::input::{Candidate, Columns, Input, Selected, Table};
-    pub use crate::jobs::{Gaps, ModelFile, Models, Scoring, cause, estimate, execute, register_table};
+    pub use crate::jobs::{
+        Gaps, ModelFile, Models, Numbers, PerSample, Scoring, cause, estimate, execute, register_table,
+    };
     pub use crate::keys::describe_key;
     pub use crate::session::parse_size;
     pub use crate::sources::{Memory, Source, drain, open};

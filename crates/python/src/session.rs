@@ -57,7 +57,7 @@ impl Layout {
             columns: Columns::chosen(self.column, self.columns, self.sample, self.modes, self.value)?,
             filter: self.filter,
             keys: Vec::new(),
-            allow_missing: missing == Missing::Drop,
+            missing,
         })
     }
 }
@@ -138,23 +138,25 @@ impl Session {
         Method::fitting().map(|method| (method.name(), method.options())).collect()
     }
 
-    /// For each sample in turn, its whitened cells or else its log-likelihood; and which order was assumed.
+    /// The `wanted` numbers of each sample in turn, and which order was assumed.
     fn score<'py>(
         &self,
         py: Python<'py>,
         source: Unopened,
         layout: Layout,
         model: &Model,
-        whiten: bool,
+        wanted: &str,
         options: &str,
     ) -> PyResult<(Bound<'py, PyArray1<f64>>, Option<String>)> {
         let (ctx, model, options) = (self.ctx.clone(), model.clone(), parse(options)?);
+        let wanted = serde_json::from_value(wanted.into())
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
         let (values, note) = run(py, async move {
-            let input = layout.input(Options::of_scores(&options).or_fail()?.missing())?;
+            let input = layout.input(Missing::default())?;
             let (source, models) = (source.open(&ctx).await?, Models::one(model.fitted()?)?);
             let mut scoring = Scoring::new(&ctx, &*source, input, &models, options).await?;
             let note = scoring.note.take().map(|note| note.worded(&Words::KEYWORDS));
-            Ok((scoring.values(whiten).await?, note))
+            Ok((scoring.values(wanted).await?, note))
         })?;
         Ok((values.into_pyarray(py), note))
     }

@@ -72,6 +72,18 @@ pub(crate) fn account(fit: &Fit) -> Vec<String> {
     let mut lines = vec![format!("{method}: {samples}"), outcome];
     lines.extend(fit.penalty.map(|penalty| choice(fit, penalty)));
     lines.extend(fit.shrinkage.filter(|&weight| weight > 0.0).map(|weight| format!("shrinkage {weight}")));
+    lines.extend(fit.missing_cells.filter(|&cells| cells > 0).map(|cells| {
+        let share = 100.0 * cells as f64 / fit.n as f64 / fit.axes.shape().cells() as f64;
+        format!(
+            "{} missing ({}%), so the likelihood is that of the others",
+            plural(cells, "cell"),
+            significant(share, 2)
+        )
+    }));
+    let model = fit.model.as_ref().ok();
+    lines.extend(model.and_then(Model::tails).map(|nu| format!("tails: a t with {nu} degrees of freedom")));
+    lines
+        .extend(model.and_then(Model::transform).map(|transform| format!("transform: {}", transform.name())));
     lines
 }
 

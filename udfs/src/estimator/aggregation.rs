@@ -37,8 +37,8 @@ impl Aggregation {
         model_at: Option<usize>,
         run: Option<Arc<Run>>,
     ) -> Result<Self> {
-        let reader =
-            (!Grams::is(field.data_type())).then(|| SampleReader::new(field, estimate.options.missing()));
+        let reader = (!Grams::is(field.data_type())).then(|| SampleReader::new(field, &estimate.options));
+        let estimate = if reader.is_none() { estimate.for_statistics().or_fail()? } else { estimate };
         let (reader, field, models) = (reader.transpose()?, Arc::clone(field), ModelCache::default());
         let new = Self { estimate, reader, field, model_at, models, run };
         new.reader

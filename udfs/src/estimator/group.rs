@@ -10,8 +10,8 @@ use datafusion::common::exec_err;
 use datafusion::error::Result;
 use kronfusion_arrow::stored::{self, Column};
 use kronfusion_core::{
-    self as core, Accumulator, Axes, Centring, Error, Estimation, Gaps, Grams, Model, Outcome, Part, Reads,
-    Step, ensure, message,
+    self as core, Accumulator, Axes, Centring, Error, Estimation, Gaps, Grams, Model, Outcome, Part, Step,
+    ensure, message,
 };
 
 use super::Aggregation;
@@ -169,8 +169,7 @@ impl Group {
             return Ok(Ending::Unfinished(self));
         }
         // The copy shares the samples.
-        let copy =
-            (rescans && call.estimate.method.estimator().reads == Reads::Samples).then(|| self.clone());
+        let copy = (rescans && call.reader.is_some()).then(|| self.clone());
         let (Some(mut estimation), mut refusal) = (self.start(call), None) else {
             return Ok(Ending::Done(None));
         };

@@ -24,7 +24,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use group::Group;
 use itertools::Itertools;
 use kronfusion_arrow::stored::{self, Stored};
-use kronfusion_core::{Grams, Method, ModelArgument, Options, Part, Reads, message};
+use kronfusion_core::{Grams, Method, ModelArgument, Options, Part, message};
 pub use reader::{Found, SampleReader};
 
 use crate::error::{OrFail, fail};
@@ -97,7 +97,7 @@ impl Estimator {
 
     /// Whether it may ask for more passes than one.
     pub fn may_rescan(&self) -> bool {
-        self.method.estimator().reads == Reads::Samples
+        self.method.estimator().may_rescan()
     }
 
     /// The same function, leaving the groups that need more passes to the plan, or not.

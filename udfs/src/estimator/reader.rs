@@ -8,7 +8,7 @@ use datafusion::arrow::datatypes::FieldRef;
 use datafusion::error::Result;
 use itertools::Itertools;
 use kronfusion_arrow::{Error, Hints, Layout, Run};
-use kronfusion_core::{self as core, Axes, Missing};
+use kronfusion_core::{self as core, Axes, Missing, Options};
 
 use crate::error::OrFail;
 
@@ -30,12 +30,19 @@ pub struct SampleReader {
     /// `None` for the literal NULL.
     layout: Option<Layout>,
     missing: Missing,
+    missing_value: Option<f64>,
 }
 
 impl SampleReader {
-    pub(super) fn new(field: &FieldRef, missing: Missing) -> Result<Self> {
+    pub(super) fn new(field: &FieldRef, options: &Options) -> Result<Self> {
+        let (missing, missing_value) = (options.missing(), options.missing_value());
         let layout = (!field.data_type().is_null()).then(|| Layout::new(field, Hints::default()));
-        Ok(Self { field: Arc::clone(field), layout: layout.transpose().in_column(field)?, missing })
+        Ok(Self {
+            field: Arc::clone(field),
+            layout: layout.transpose().in_column(field)?,
+            missing,
+            missing_value,
+        })
     }
 
     /// The shape, names and labels, if the field tells them.
@@ -59,8 +66,8 @@ impl SampleReader {
         let array = wanted.map_or_else(|| Ok(Arc::clone(array)), |wanted| filter(array, wanted))?;
         let mut sort = || {
             // Not checked earlier, as the final stage of an aggregate may not know a tag that the first one does.
-            let mut tensors = layout.require_shape()?.read(&array)?;
-            let dropped = tensors.keep_complete(self.missing)?;
+            let mut tensors = layout.require_shape()?.read(&array)?.without(self.missing_value)?;
+            let dropped = tensors.keep_usable(self.missing)?;
             let group_of = |row: usize| groups.get(original(row)).copied().unwrap_or(0);
             let mut push = |row: usize, found: Found<'_>| {
                 push(group_of(row), found).map_err(|error| match error {

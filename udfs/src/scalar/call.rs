@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, UInt64Array};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, UInt64Array};
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, Field, Int64Type};
 use datafusion::common::plan_err;
@@ -11,7 +11,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs};
 use itertools::Itertools;
 use kronfusion_arrow::{Error, Hints, Layout, Run, Tensors, tensor};
-use kronfusion_core::{Kind, Matrix, Missing, Model, Options, Samples, ensure, square_matrix};
+use kronfusion_core::{Kind, Matrix, Missing, Model, Options, Samples, Score, Width, ensure, square_matrix};
 
 use crate::arguments;
 use crate::error::OrFail;
@@ -56,7 +56,7 @@ impl Call<'_> {
         };
         let read = || {
             let mut tensors = Layout::new(self.field(at), Hints::default())?.read(&array)?;
-            tensors.keep_complete(Missing::Error)?;
+            tensors.keep_usable(Missing::Error)?;
             let Some(run) = tensors.runs.pop() else { return Ok(None) };
             let shape = run.samples.shape();
             ensure!(
@@ -137,8 +137,11 @@ impl Call<'_> {
 
     /// Calls `each(model, samples, the run they are of)` for the samples in the first argument that have a model in
     /// the second. The samples are in the order of the model's indices, and the run in its own.
+    ///
+    /// Unless `missing` says what to do with incomplete samples, the options do, or else the models.
     pub fn score(
         &self,
+        missing: Option<Missing>,
         mut each: impl FnMut(&Model, &Samples, &Run) -> kronfusion_core::Result<()>,
     ) -> Result<()> {
         let (field, models) = (self.field(0), self.rows_by_model(1)?);
@@ -148,15 +151,18 @@ impl Call<'_> {
         let (array, options, layout) =
             (self.array(0)?, self.options()?, Layout::new(field, Hints::default()).in_column(field)?);
         // Flat values can only mean their model's shape.
-        for (shape, models) in models.iter().into_group_map_by(|(model, _)| model.shape()) {
+        for ((shape, takes_gaps), models) in
+            models.iter().into_group_map_by(|(model, _)| (model.shape(), model.takes_gaps()))
+        {
             let pairs = models.iter().flat_map(|(model, rows)| rows.iter().map(move |&row| (row, model)));
             let (rows, model_of): (Vec<_>, Vec<_>) = pairs.sorted_by_key(|&(row, _)| row).unzip();
             let mut visit = || {
                 let chosen =
                     || take(&array, &rows.iter().map(|&row| row as u64).collect::<UInt64Array>(), None);
                 let array = if rows.len() == array.len() { Arc::clone(&array) } else { chosen()? };
-                let mut tensors = layout.clone().or_shape(shape).read(&array)?;
-                tensors.keep_complete(options.missing())?;
+                let mut tensors =
+                    layout.clone().or_shape(shape).read(&array)?.without(options.missing_value())?;
+                tensors.keep_usable(missing.unwrap_or(options.missing_under(takes_gaps)))?;
                 for run in tensors.runs {
                     let (axes, model_at) = (options.label(&run.axes)?, |at: &usize| model_of[run.rows[*at]]);
                     let places =
@@ -184,19 +190,33 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// `number(squared distance, model)` for each sample.
-    pub fn per_distance<T: Clone>(
-        &self,
-        number: impl Fn(f64, &Model) -> kronfusion_core::Result<T>,
-    ) -> Result<Vec<Option<T>>> {
-        let mut numbers = vec![None; self.rows()];
-        self.score(|model, samples, run| {
-            for (&row, squared) in run.rows.iter().zip(model.squared_distances(samples)?) {
-                numbers[row] = Some(number(squared, model)?);
-            }
+    /// The score of each sample.
+    pub fn scores(&self) -> Result<Vec<Option<Score>>> {
+        let mut scores = vec![None; self.rows()];
+        self.score(None, |model, samples, run| {
+            run.rows.iter().zip(model.scores(samples)?).for_each(|(&row, score)| scores[row] = Some(score));
             Ok(())
         })?;
-        Ok(numbers)
+        Ok(scores)
+    }
+
+    /// A tensor of `cells(model, samples)` for each sample, in the order of its own indices.
+    pub fn per_sample(
+        &self,
+        missing: Option<Missing>,
+        cells: fn(&Model, &Samples) -> kronfusion_core::Result<Vec<f64>>,
+    ) -> Result<ArrayRef> {
+        let mut results = Tensors::default();
+        self.score(missing, |model, samples, run| {
+            let values = cells(model, samples)?;
+            let values =
+                run.axes.alignment(model.axes())?.map(|alignment| alignment.undo(&values)).unwrap_or(values);
+            results
+                .runs
+                .push(Run { samples: Samples::new(run.axes.shape().clone(), values)?, ..run.clone() });
+            Ok(())
+        })?;
+        self.tensors(&results).or_fail()
     }
 
     /// The tensor column that the function promised.
@@ -209,4 +229,15 @@ impl Call<'_> {
 /// Values in a model's shape, as the given rows of a result.
 pub(crate) fn rows_of(model: &Model, rows: Vec<usize>, values: Vec<f64>) -> kronfusion_core::Result<Run> {
     Ok(Run { rows, axes: model.axes().clone(), samples: Samples::new(model.shape().clone(), values)? })
+}
+
+/// The field of a tensor with the shape and labels of the first argument.
+pub(crate) fn like_samples(name: &str, samples: &Field) -> Result<Field> {
+    let axes = Layout::new(samples, Hints::default()).and_then(|layout| layout.axes());
+    Ok(tensor::field(name, axes.ok().flatten().as_ref(), Width::F64))
+}
+
+/// One number of each score.
+pub(crate) fn column_of(scores: &[Option<Score>], number: fn(Score) -> f64) -> ArrayRef {
+    Arc::new(scores.iter().map(|score| score.map(number)).collect::<Float64Array>())
 }

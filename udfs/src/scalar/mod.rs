@@ -4,7 +4,7 @@ mod call;
 
 use std::sync::{Arc, LazyLock};
 
-pub(crate) use call::{Call, rows_of};
+pub(crate) use call::{Call, column_of, like_samples, rows_of};
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{ScalarValue, internal_err, plan_err};

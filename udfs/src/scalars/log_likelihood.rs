@@ -3,15 +3,15 @@
 use std::sync::LazyLock;
 
 use datafusion::arrow::datatypes::DataType;
-use kronfusion_arrow::stored::Column;
 
 use crate::arguments::Doc;
-use crate::scalar::{Spec, Takes, result};
+use crate::scalar::{Spec, Takes, column_of, result};
 
 const DOC: Doc = Doc {
     syntax: "log_likelihood(x, model [, options])",
-    description: "The log density of a sample under a model. With `{missing: 'drop'}` an incomplete sample \
-                  gives NULL. Options: `missing`, `labels`.",
+    description: "The log density of a sample under a model. An incomplete sample gives that of its observed cells \
+                  under `{missing: 'em'}`, which is the default for a model that was fitted so, and NULL under \
+                  `{missing: 'drop'}`. Options: `missing`, `missing_value`, `labels`.",
     example: "SELECT avg(log_likelihood(x, (SELECT model FROM fitted))) FROM trials",
 };
 
@@ -21,5 +21,5 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::Any, Takes::SharedModel, Takes::Any],
     arity: 2..=3,
     returns: |_| result(DataType::Float64),
-    invoke: |call| call.per_distance(|squared, model| model.log_density(squared)).map(f64::array),
+    invoke: |call| Ok(column_of(&call.scores()?, |score| score.log_likelihood)),
 };

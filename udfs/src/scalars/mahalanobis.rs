@@ -3,15 +3,14 @@
 use std::sync::LazyLock;
 
 use datafusion::arrow::datatypes::DataType;
-use kronfusion_arrow::stored::Column;
 
 use crate::arguments::Doc;
-use crate::scalar::{Spec, Takes, result};
+use crate::scalar::{Spec, Takes, column_of, result};
 
 const DOC: Doc = Doc {
     syntax: "mahalanobis(x, model [, options])",
     description: "The distance of a sample from a model's mean, not squared. A typical sample of p cells \
-                  is at √p. With `{missing: 'drop'}` an incomplete sample gives NULL.",
+                  is at √p. It has the options of `log_likelihood`.",
     example: "SELECT id FROM trials ORDER BY mahalanobis(x, (SELECT model FROM fitted)) DESC LIMIT 3",
 };
 
@@ -21,5 +20,5 @@ pub(crate) static SPEC: Spec = Spec {
     takes: &[Takes::Any, Takes::SharedModel, Takes::Any],
     arity: 2..=3,
     returns: |_| result(DataType::Float64),
-    invoke: |call| call.per_distance(|squared, _| Ok(squared.sqrt())).map(f64::array),
+    invoke: |call| Ok(column_of(&call.scores()?, |score| score.squared_distance.sqrt())),
 };

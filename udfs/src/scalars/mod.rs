@@ -3,6 +3,7 @@
 pub(crate) mod cells;
 pub(crate) mod edges;
 pub(crate) mod fisher_rao;
+pub(crate) mod impute;
 pub(crate) mod kl_divergence;
 pub(crate) mod log_likelihood;
 pub(crate) mod mahalanobis;
@@ -18,7 +19,7 @@ pub(crate) mod tensor_stack;
 pub(crate) mod thompson;
 pub(crate) mod whiten;
 
-pub(crate) static ALL: [&crate::scalar::Spec; 15] = [
+pub(crate) static ALL: [&crate::scalar::Spec; 16] = [
     &tensor::SPEC,
     &tensor_stack::SPEC,
     &product_model::SPEC,
@@ -29,6 +30,7 @@ pub(crate) static ALL: [&crate::scalar::Spec; 15] = [
     &log_likelihood::SPEC,
     &mahalanobis::SPEC,
     &whiten::SPEC,
+    &impute::SPEC,
     &sample_tensor::SPEC,
     &fisher_rao::SPEC,
     &thompson::SPEC,

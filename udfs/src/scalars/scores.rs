@@ -6,11 +6,10 @@ use datafusion::arrow::array::{ArrayRef, StructArray};
 use datafusion::arrow::datatypes::{DataType, Field, Fields};
 use datafusion::error::Result;
 use datafusion::logical_expr::Expr;
-use kronfusion_arrow::stored::Column;
 use serde_json::Value;
 
 use crate::arguments::{Doc, as_text};
-use crate::scalar::{Call, Spec, Takes, result};
+use crate::scalar::{Call, Spec, Takes, column_of, result};
 
 pub(crate) static SPEC: Spec = Spec {
     name: "scores",
@@ -34,7 +33,10 @@ fn members() -> Fields {
 }
 
 fn invoke(call: &Call<'_>) -> Result<ArrayRef> {
-    let scores = call.per_distance(|squared, model| Ok([model.log_density(squared)?, squared.sqrt()]))?;
-    let member = |at: usize| f64::array(scores.iter().map(|row| row.map(|row| row[at])).collect());
-    Ok(Arc::new(StructArray::try_new(members(), vec![member(0), member(1)], None)?))
+    let scores = call.scores()?;
+    let columns = vec![
+        column_of(&scores, |score| score.log_likelihood),
+        column_of(&scores, |score| score.squared_distance.sqrt()),
+    ];
+    Ok(Arc::new(StructArray::try_new(members(), columns, None)?))
 }

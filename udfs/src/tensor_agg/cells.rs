@@ -17,10 +17,11 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use itertools::{Itertools, izip};
 use kronfusion_arrow::{Error, tensor};
-use kronfusion_core::{Axes, Shape, Width};
+use kronfusion_core::{Axes, Message, Part, Shape, Width, message};
 
 use crate::error::OrFail;
 use crate::finished;
+use crate::memory::machine_memory;
 
 /// Marks a position whose value is null. Positions are below 2³¹.
 const NULL: u32 = 1 << 31;
@@ -40,6 +41,8 @@ pub(super) struct Cells {
     shape: Shape,
     width: Width,
     axes: Axes,
+    /// The value of a cell that has no row, if that is allowed.
+    fill: Option<f64>,
     leaves_faults: bool,
     groups: usize,
     /// In the order of arrival, a batch at a time, so that growing never copies.
@@ -48,11 +51,12 @@ pub(super) struct Cells {
 }
 
 impl Cells {
-    pub fn new(axes: Axes, width: Width, leaves_faults: bool) -> Self {
+    pub fn new(axes: Axes, width: Width, fill: Option<f64>, leaves_faults: bool) -> Self {
         Self {
             shape: axes.shape().clone(),
             width,
             axes,
+            fill,
             leaves_faults,
             groups: 0,
             batches: Vec::new(),
@@ -126,23 +130,20 @@ impl Cells {
     }
 
     /// What is wrong with a group whose cells are not each there once.
-    fn fault(&self, positions: impl Iterator<Item = u32>) -> String {
+    fn fault(&self, positions: impl Iterator<Item = u32>) -> Message {
         let positions = positions.map(|position| (position & !NULL) as usize).sorted().collect_vec();
         if let Some((&twice, _)) = positions.iter().tuple_windows().find(|(a, b)| a == b) {
-            return format!(
-                "has cell {} more than once; remove the repeated row, or average such rows first",
-                self.describe(twice)
-            );
+            return message![format!("has cell {} more than once", self.describe(twice)); "remove the repeated row, or average such rows first"];
         }
         let absent = (0..)
             .zip(&positions)
             .position(|(expected, &position)| expected != position)
             .unwrap_or(positions.len());
-        format!(
-            "lacks cell {} of shape {}; add its row, with a NULL value if it is missing, or round indices that nearly agree",
-            self.describe(absent),
-            self.shape
-        )
+        message![
+            format!("lacks cell {} of shape {}", self.describe(absent), self.shape);
+            "use ", Part::set("missing", "em"), " if it is missing or ", Part::set("fill", 0), " if it is zero (in SQL, the last argument of \
+            tensor_agg), or round indices that nearly agree"
+        ]
     }
 }
 
@@ -237,7 +238,7 @@ impl GroupsAccumulator for Cells {
     }
 
     fn convert_to_state(&self, values: &[ArrayRef], filter: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
-        let mut rows = Self::new(self.axes.clone(), self.width, false);
+        let mut rows = Self::new(self.axes.clone(), self.width, self.fill, false);
         rows.update_batch(values, &(0..values[0].len()).collect_vec(), filter, values[0].len())?;
         rows.state(EmitTo::All)
     }
@@ -245,15 +246,27 @@ impl GroupsAccumulator for Cells {
     fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
         let ((batches, counts), p) = (self.take(emit_to), self.shape.cells());
         // Only groups with the right count get room, so a shape that is far too large costs nothing.
+        let fits = |count: usize| count == p || self.fill.is_some() && (1..p).contains(&count);
         let offsets =
-            OffsetBuffer::<i64>::from_lengths(counts.iter().map(|&count| if count == p { p } else { 0 }));
+            OffsetBuffer::<i64>::from_lengths(counts.iter().map(|&count| if fits(count) { p } else { 0 }));
         let total = offsets[counts.len()] as usize;
-        let (mut values, mut seen, mut valid) =
-            (vec![0.0; total], BooleanBufferBuilder::new(total), BooleanBufferBuilder::new(total));
+        if total.saturating_mul(size_of::<f64>()) > machine_memory() / 2 {
+            let purpose = format!("filling in {} samples of shape {}", counts.len(), self.shape);
+            return Err(kronfusion_core::Error::out_of_memory(
+                &purpose,
+                total.saturating_mul(size_of::<f64>()),
+            ))
+            .or_fail();
+        }
+        let (mut values, mut seen, mut valid) = (
+            vec![self.fill.unwrap_or(0.0); total],
+            BooleanBufferBuilder::new(total),
+            BooleanBufferBuilder::new(total),
+        );
         seen.append_n(total, false);
         valid.append_n(total, true);
-        let mut faulty = counts.iter().map(|&count| count != p && count != 0).collect_vec();
-        for cell in batches.iter().flatten().filter(|cell| counts[cell.group as usize] == p) {
+        let mut faulty = counts.iter().map(|&count| !fits(count) && count != 0).collect_vec();
+        for cell in batches.iter().flatten().filter(|cell| fits(counts[cell.group as usize])) {
             let at = offsets[cell.group as usize] as usize + (cell.position & !NULL) as usize;
             if seen.get_bit(at) {
                 faulty[cell.group as usize] = true;
@@ -280,7 +293,7 @@ impl GroupsAccumulator for Cells {
             if !self.leaves_faults {
                 return exec_err!("a sample {fault}");
             }
-            faults[first] = Some(fault);
+            faults[first] = serde_json::to_string(&fault).ok();
         }
         let values = Float64Array::new(
             values.into(),

@@ -14,7 +14,7 @@ use datafusion::logical_expr::function::{AccumulatorArgs, AggregateFunctionSimpl
 use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
 use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, EmitTo, Expr, GroupsAccumulator, Signature,
-    Volatility,
+    Volatility, lit,
 };
 use datafusion::physical_expr::PhysicalExpr;
 use kronfusion_arrow::{is_number, tensor};
@@ -25,9 +25,10 @@ use crate::arguments::{self, Doc};
 use crate::finished;
 
 const DOC: Doc = Doc {
-    syntax: "tensor_agg(value, [i, j, …], shape)",
+    syntax: "tensor_agg(value, [i, j, …], shape [, fill])",
     description: "One tensor from rows of cells, whose indices count from 1. Each cell of the constant `shape` \
-                  must appear exactly once. A NULL value gives a NaN.",
+                  must appear exactly once, unless there is a `fill` for those that do not, such as 0, or NULL for a missing \
+                  cell. A NULL value gives a NaN.",
     example: "SELECT tensor_agg(v, [i, j], [2, 1]) FROM (VALUES (1, 1, 0.5), (2, 1, 1.5)) AS cells (i, j, v)",
 };
 
@@ -40,9 +41,16 @@ pub struct TensorAgg {
 }
 
 /// The aggregate `tensor_agg`. Its faults name cells by the labels of `axes`, if there are any.
-pub fn labelled_tensor_agg(value: Expr, indices: Vec<Expr>, shape: &[usize], axes: Option<&Axes>) -> Expr {
+pub fn labelled_tensor_agg(
+    value: Expr,
+    indices: Vec<Expr>,
+    shape: &[usize],
+    axes: Option<&Axes>,
+    fill: Option<f64>,
+) -> Expr {
     let shape = axes.map_or_else(|| json!(shape), |axes| json!(axes));
-    AggregateUDF::from(TensorAgg::new()).call(vec![value, r#struct(indices), arguments::as_text(shape)])
+    let arguments = [value, r#struct(indices), arguments::as_text(shape)].into_iter().chain(fill.map(lit));
+    AggregateUDF::from(TensorAgg::new()).call(arguments.collect())
 }
 
 /// The axes in the last argument, which has a shape or else whole axes as JSON text.
@@ -76,7 +84,14 @@ impl TensorAgg {
     }
 
     fn cells(&self, args: &AccumulatorArgs<'_>) -> Result<Cells> {
-        Ok(Cells::new(Self::axes(args.exprs)?, width(args.expr_fields[0].data_type()), self.leaves_faults))
+        let fill =
+            |fill| match arguments::constant(fill, "the fill of tensor_agg")?.cast_to(&DataType::Float64)? {
+                ScalarValue::Float64(Some(fill)) => Result::<_>::Ok(fill),
+                _ => Ok(f64::NAN),
+            };
+        let (fill, width) =
+            (args.exprs.get(3).map(fill).transpose()?, width(args.expr_fields[0].data_type()));
+        Ok(Cells::new(Self::axes(args.exprs)?, width, fill, self.leaves_faults))
     }
 }
 
@@ -116,7 +131,11 @@ impl AggregateUDFImpl for TensorAgg {
             _ => false,
         };
         match types {
-            [value, indices, _] if (is_number(value) || value.is_null()) && are_indices(indices) => {
+            [value, indices, _, fill @ ..]
+                if fill.len() <= 1
+                    && fill.iter().chain([value]).all(|value| is_number(value) || value.is_null())
+                    && are_indices(indices) =>
+            {
                 let result = tensor::field("", None, width(value)).data_type().clone();
                 Ok(if self.leaves_faults { finished::data_type(&result, &DataType::Utf8) } else { result })
             }
@@ -131,7 +150,7 @@ impl AggregateUDFImpl for TensorAgg {
     /// A struct of the index columns costs nothing, where a list of them is built value by value.
     fn simplify(&self) -> Option<AggregateFunctionSimplification> {
         Some(Box::new(|mut call, _| {
-            if let [_, indices, shape] = &mut call.params.args[..] {
+            if let [_, indices, shape, ..] = &mut call.params.args[..] {
                 if let Expr::ScalarFunction(list) = indices
                     && list.name() == "make_array"
                 {

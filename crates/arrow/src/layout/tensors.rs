@@ -6,7 +6,13 @@ use crate::{Error, Result};
 
 /// The error of a sample that lacks a cell, with the ways to go on.
 pub fn incomplete(cause: Message) -> Error {
-    Error::input(cause.or(message!["to skip such samples, use ", Part::set("missing", "drop")]))
+    Error::input(cause.or(message![
+        "use ",
+        Part::set("missing", "em"),
+        " to fit its other cells, or ",
+        Part::set("missing", "drop"),
+        " to skip such samples"
+    ]))
 }
 
 /// Samples of one shape.
@@ -30,8 +36,16 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    /// Fails on an infinity. A missing cell fails too, unless such samples are dropped: then they are returned.
-    pub fn keep_complete(&mut self, missing: Missing) -> Result<Self> {
+    /// Turns each value that equals a code into a missing cell.
+    pub fn without(mut self, code: Option<f64>) -> Result<Self> {
+        for (run, code) in self.runs.iter_mut().zip(code.into_iter().cycle()) {
+            run.samples = run.samples.without(code)?;
+        }
+        Ok(self)
+    }
+
+    /// Fails on an infinity, and on a missing cell unless that is allowed. Returns the samples that are dropped.
+    pub fn keep_usable(&mut self, missing: Missing) -> Result<Self> {
         if let (Some(&row), Missing::Error) = (self.holes.first(), missing) {
             return Err(incomplete("a sample has a null cell or a null list of cells".into()).at(row));
         }
@@ -43,25 +57,26 @@ impl Tensors {
             let (mut complete, mut lacking) = (Vec::new(), Vec::new());
             for (at, &row) in run.rows.iter().enumerate() {
                 let sample = run.samples.slice(at..at + 1);
-                match sample.first_non_finite() {
-                    None => complete.push(at),
-                    Some(_) if missing == Missing::Drop && sample.to_f64().iter().any(|x| x.is_nan()) => {
-                        lacking.push(at)
+                let values = sample.first_non_finite().map(|_| sample.to_f64()).unwrap_or_default();
+                let (gap, infinity) =
+                    (values.iter().position(|x| x.is_nan()), values.iter().position(|x| x.is_infinite()));
+                match (missing, gap, infinity) {
+                    (Missing::Drop, Some(_), _) => lacking.push(at),
+                    (_, _, Some(cell)) => {
+                        let message = message![
+                            format!("a sample has an infinity ({}) at cell ", values[cell]), run.axes.cell(cell);
+                            "correct it, or filter that row out"
+                        ];
+                        return Err(Error::input(message).at(row));
                     }
-                    Some((cell, value)) if value.is_nan() => {
+                    (Missing::Error, Some(cell), _) => {
                         return Err(incomplete(message![
                             "a sample has a null cell or a NaN at cell ",
                             run.axes.cell(cell)
                         ])
                         .at(row));
                     }
-                    Some((cell, value)) => {
-                        let message = message![
-                            format!("a sample has an infinity ({value}) at cell "), run.axes.cell(cell);
-                            "correct it, or filter that row out"
-                        ];
-                        return Err(Error::input(message).at(row));
-                    }
+                    _ => complete.push(at),
                 }
             }
             dropped.runs.push(run.take(&lacking));

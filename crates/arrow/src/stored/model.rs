@@ -1,10 +1,38 @@
 //! The `model` struct.
 
 use itertools::Itertools;
-use kronfusion_core::{Fit, Model, PathPoint, Penalty, ensure, flatten};
+use kronfusion_core::{Fit, Model, PathPoint, Penalty, Quantiles, Transform, ensure, flatten};
 
 use super::{Members, Record, Stored};
 use crate::{Error, Result};
+
+fn transform(fit: &Fit) -> Option<&Transform> {
+    fit.model.as_ref().ok()?.transform()
+}
+
+fn quantiles(fit: &Fit) -> Option<(&[usize], &[Quantiles])> {
+    let Transform::NormalScores { sets, quantiles } = transform(fit)? else { return None };
+    Some((sets, quantiles))
+}
+
+fn read_transform(record: &Record<'_>) -> Result<Option<Transform>> {
+    Ok(match record.optional::<String>("transform")?.as_deref() {
+        None => None,
+        Some("standardize") => Some(Transform::Standardize { scales: record.required("scales")? }),
+        Some("normal_scores") => {
+            let sets = record
+                .required::<Vec<i64>>("quantile_sets")?
+                .into_iter()
+                .map(|set| set.wrapping_sub(1) as usize);
+            let (values, scores): (Vec<_>, Vec<_>) =
+                (record.required("quantiles")?, record.required("quantile_scores")?);
+            let quantiles =
+                values.into_iter().zip(scores).map(|(values, scores)| Quantiles { values, scores });
+            Some(Transform::NormalScores { sets: sets.collect(), quantiles: quantiles.collect() })
+        }
+        Some(other) => return Err(Error::input(format!("transform is '{other}'"))),
+    })
+}
 
 impl Stored for Fit {
     const NAME: &str = "a model";
@@ -44,9 +72,27 @@ impl Stored for Fit {
             .add("ranks", |fit| {
                 Some(fit.model.as_ref().ok()?.ranks().into_iter().map(|rank| rank as i64).collect_vec())
             })
+            .add("tails", |fit| fit.model.as_ref().ok()?.tails())
+            .add("transform", |fit| Some(transform(fit)?.name().to_owned()))
+            .add("scales", |fit| match transform(fit)? {
+                Transform::Standardize { scales } => Some(scales.clone()),
+                Transform::NormalScores { .. } => None,
+            })
+            .add("quantile_sets", |fit| {
+                Some(quantiles(fit)?.0.iter().map(|&set| set as i64 + 1).collect_vec())
+            })
+            .add("quantiles", |fit| {
+                Some(quantiles(fit)?.1.iter().map(|set| set.values.clone()).collect_vec())
+            })
+            .add("quantile_scores", |fit| {
+                Some(quantiles(fit)?.1.iter().map(|set| set.scores.clone()).collect_vec())
+            })
+            .add("missing_cells", |fit| fit.missing_cells.map(|cells| cells as i64))
     }
 
     fn read(record: &Record<'_>) -> Result<Self> {
+        let missing_cells =
+            record.optional::<i64>("missing_cells")?.map(|_| record.count("missing_cells")).transpose()?;
         let (axes, kind) = (record.axes()?, record.required::<String>("kind")?.parse()?);
         let centring = record.optional::<String>("centring")?.map(|text| text.parse()).transpose()?;
         let model = match record.optional("problem")? {
@@ -58,7 +104,13 @@ impl Stored for Fit {
                     .optional::<Vec<i64>>("ranks")?
                     .map(|ranks| ranks.into_iter().map(|rank| rank as usize).collect());
                 let ranks = ranks.unwrap_or_else(|| model.ranks());
-                Ok(model.with_centring(centring.clone()).with_ranks(&ranks)?)
+                let model = model
+                    .with_centring(centring.clone())
+                    .taking_gaps(missing_cells.is_some())
+                    .with_ranks(&ranks)?;
+                Ok(model
+                    .with_tails(record.optional("tails")?)?
+                    .with_transform(read_transform(record)?.map(Into::into))?)
             }
         };
         let rho: Option<Vec<f64>> = record.optional("rho")?;
@@ -75,6 +127,7 @@ impl Stored for Fit {
             record.optional("penalty")?.map(named).transpose()?.or(rho.as_ref().map(|_| Penalty::Lasso));
         Ok(Self {
             penalty,
+            missing_cells,
             method: record.optional("method")?.unwrap_or_default(),
             n: record.count("n")?,
             dropped: record.count("dropped")?,

@@ -40,7 +40,7 @@ fn shaped(order: Order) -> Hints {
 /// The shape, row and values of each sample.
 fn read(array: &ArrayRef, tag: (&str, &str), hints: Hints) -> Result<Vec<(String, usize, Vec<f64>)>> {
     let mut tensors = Layout::new(&field(array, tag), hints)?.require_shape()?.read(array)?;
-    tensors.keep_complete(Missing::Error)?;
+    tensors.keep_usable(Missing::Error)?;
     let samples = tensors.runs.iter().flat_map(|run| (0..run.rows.len()).map(move |at| (run, at)));
     Ok(samples
         .map(|(run, at)| (run.axes.shape().to_string(), run.rows[at], run.samples.slice(at..at + 1).to_f64()))
@@ -227,7 +227,7 @@ fn stacked_columns_become_the_first_mode() {
             .read(columns)
             .unwrap();
         let mut tensors = tensors;
-        let dropped = tensors.keep_complete(Missing::Drop).unwrap();
+        let dropped = tensors.keep_usable(Missing::Drop).unwrap();
         let run = &tensors.runs[0];
         assert_eq!(
             (run.axes.shape().to_string(), &run.rows[..], run.samples.to_f64(), &dropped.runs[0].rows[..]),

@@ -14,12 +14,11 @@ use kronfusion::{Failure, Fit, Grams, Method, Stored};
 use kronfusion_core::{ModelArgument, Options};
 use kronfusion_report::summary::{self, plural};
 use parking_lot::Mutex;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::Outcome;
 use crate::arguments::{Aggregate, Running};
 use crate::print::{self, Printer};
-use crate::values::read_labels;
 
 /// The groups that the summary shows in full, and the problems that it lists.
 const GROUPS_SHOWN: usize = 10;
@@ -34,10 +33,9 @@ pub async fn run(
     if start.is_some() && method.estimator().model != ModelArgument::Start {
         return config_err!("--start is only for --method flip-flop");
     }
-    options.insert("missing".into(), json!(flags.samples.missing));
+    options.extend(flags.samples.options(flags.labels.as_deref())?);
     Options::parse(method, &options)
         .map_err(|error| Failure::carry(DataFusionError::Configuration, error))?;
-    options.insert("labels".into(), json!(flags.labels.as_deref().map(read_labels).transpose()?));
     let output = super::prepare(ctx, flags.output.as_ref(), flags.labels.as_deref(), running).await?;
 
     let (source, input) =

@@ -109,7 +109,7 @@ impl Inspector<'_> {
         flags.extend((input.hints.order == Order::F).then(|| ("--order", "F".into())));
         flags.extend(input.hints.dtype.iter().map(|dtype| ("--dtype", dtype.to_string().to_lowercase())));
         flags.extend(input.filter.iter().map(|filter| ("--where", filter.clone())));
-        flags.extend(input.allow_missing.then(|| ("--missing", "drop".into())));
+        flags.extend(self.flags.missing.iter().map(|missing| ("--missing", missing.clone())));
         let quote = |word: &str| {
             let plain =
                 !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.,/:=".contains(c));

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use kronfusion::Method;
-use kronfusion::frontend::{Address, Output, Words};
+use kronfusion::frontend::{Address, Output, PerSample, Words};
 
 use crate::Outcome;
 use crate::arguments::{Arguments, Command, Running};
@@ -36,7 +36,8 @@ pub async fn run(ctx: SessionContext, arguments: Arc<Arguments>, words: Words) -
             estimate::run(ctx, &grams.aggregate, (Method::Grams, grams.options.0.clone()), None, running)
                 .await
         }
-        Command::Score(score) => score::run(ctx, score, running, words).await,
+        Command::Score(score) => score::run(ctx, (score, PerSample::Scores), running, words).await,
+        Command::Impute(impute) => score::run(ctx, (impute, PerSample::Filled), running, words).await,
         Command::Sql(sql) => sql::run(ctx, sql, running).await,
         Command::Inspect(samples) => inspect::run(ctx, samples).await,
         Command::Simulate(simulate) => simulate::run(ctx, simulate, running).await,

@@ -302,11 +302,16 @@ impl WorkerChannel for Line {
         let (name, roster) =
             (links::name(&self.url), self.attempt.as_ref().map(|attempt| Arc::clone(&attempt.roster)));
         // The engine counts the bytes of all a stage's connections together, so the driver gives each its own metrics.
-        let (metrics, counted) = (if roster.is_some() { Metrics::new() } else { metrics }, Arc::<AtomicUsize>::default());
+        let (metrics, counted) =
+            (if roster.is_some() { Metrics::new() } else { metrics }, Arc::<AtomicUsize>::default());
         let partitions = self.client.execute_task(headers, request, metrics.clone(), context).await;
         let count = move |_: &RecordBatch| {
             let Some(roster) = &roster else { return };
-            let bytes = metrics.clone_inner().iter().find(|metric| metric.value().name() == "bytes_transferred").cloned();
+            let bytes = metrics
+                .clone_inner()
+                .iter()
+                .find(|metric| metric.value().name() == "bytes_transferred")
+                .cloned();
             let bytes = bytes.map_or(0, |bytes| bytes.value().as_usize());
             roster.of(&name).0.bytes_received += bytes.saturating_sub(counted.fetch_max(bytes, Relaxed));
         };

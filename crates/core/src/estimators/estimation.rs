@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::{Fitting, Method, ModelArgument, Pending, Reads, Steps};
-use crate::passes::{GramAccumulator, GramsRequest, SampleAccumulator, Scans};
+use crate::passes::{GramAccumulator, GramsRequest, SampleAccumulator, Scans, Survey};
 use crate::{
-    Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Model, Options, Request, Result, Samples,
-    Shape, bail,
+    Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Model, Options, Part, Request, Result,
+    Samples, Shape, bail, ensure,
 };
 
 /// An estimator with its options, for any number of groups of samples.
@@ -23,6 +23,8 @@ pub struct Estimate {
     pub options: Arc<Options>,
     /// What it runs under.
     pub job: Job,
+    /// Whether its input is stored statistics, which cannot be scanned again.
+    pub(super) of_statistics: bool,
 }
 
 /// The result of an estimator.
@@ -58,6 +60,19 @@ impl fmt::Debug for Estimation {
 }
 
 impl Estimate {
+    /// The same for stored statistics. Fails if an option needs the samples.
+    pub fn for_statistics(self) -> Result<Self> {
+        let Options { missing, tails, .. } = &*self.options;
+        let option = match (missing, tails) {
+            (Some(crate::Missing::Em), _) => Part::set("missing", "em"),
+            (_, Some(_)) => Part::setting("tails"),
+            _ if self.options.missing_value().is_some() => Part::setting("missing_value"),
+            _ if self.options.needs_survey() => Part::setting("transform"),
+            _ => return Ok(Self { of_statistics: true, ..self }),
+        };
+        bail!(Option, [option, " needs the samples, and this input is stored statistics"; "fit the samples themselves"])
+    }
+
     /// The memory that the estimator cannot do without. Fails if the options do not suit the shape.
     pub fn bytes(&self, shape: &Shape) -> Result<usize> {
         self.options.check(shape).map_err(|error| Error::Option(error.message()))?;
@@ -73,12 +88,32 @@ impl Estimate {
         model: Option<&Model>,
         stored_mean: Option<Centring>,
     ) -> Result<Request> {
-        let (estimator, axes) = (self.method.estimator(), &self.options.label(axes)?);
+        let axes = &self.options.label(axes)?;
+        if self.options.needs_survey() {
+            Ok(Request::new::<Survey>(axes, ()))
+        } else {
+            self.plain_pass(axes, model, stored_mean)
+        }
+    }
+
+    /// The first pass over samples that are complete and need no transform.
+    pub(super) fn plain_pass(
+        &self,
+        axes: &Axes,
+        model: Option<&Model>,
+        stored_mean: Option<Centring>,
+    ) -> Result<Request> {
+        let estimator = self.method.estimator();
         let model = model.map(|model| model.aligned_to(axes)).transpose()?;
         if estimator.reads == Reads::Samples {
             return Ok(Request::new::<SampleAccumulator>(axes, ()));
         }
         let model = model.filter(|_| estimator.model == ModelArgument::Whitening);
+        ensure!(
+            model.as_ref().is_none_or(|model| model.transform().is_none()),
+            Input,
+            ["partial traces need a model without a transform"; "use tensor_grams(whiten(x, model))"]
+        );
         let centring =
             self.options.mean.clone().or(stored_mean).or_else(|| model.as_ref()?.centring().cloned());
         let whitener = model.map(|model| model.whitener()).transpose()?;
@@ -117,6 +152,11 @@ impl Estimate {
             let mut accumulator = request.accumulator(&self.job);
             accumulator.push(samples).map(|()| accumulator)
         };
+        ensure!(
+            self.options.missing() == crate::Missing::Em || samples.is_finite(),
+            Input,
+            ["the samples have a NaN or an infinity"; "fit incomplete samples with ", Part::set("missing", "em")]
+        );
         let first = pass(self.first_pass(&samples.shape().clone().into(), None, None)?)?;
         self.drive(Some(first).filter(|_| !samples.is_empty()), 0, pass)
     }
@@ -124,10 +164,11 @@ impl Estimate {
     /// Runs the estimator on mode Grams.
     pub fn of_grams(&self, grams: &Grams) -> Result<Outcome> {
         self.bytes(grams.shape())?;
+        let this = self.clone().for_statistics()?;
         let mut first =
-            self.first_pass(&grams.axes, None, Some(grams.centring.clone()))?.accumulator(&self.job);
+            this.first_pass(&grams.axes, None, Some(grams.centring.clone()))?.accumulator(&self.job);
         first.push_statistics(Grams { axes: first.axes().clone(), ..grams.clone() })?;
-        self.drive(Some(first), grams.dropped, |_| bail!(Input, "{} needs the samples", self.method))
+        this.drive(Some(first), grams.dropped, |_| bail!(Input, "{} needs the samples", self.method))
     }
 
     fn drive(
@@ -182,6 +223,6 @@ impl Outcome {
 impl Method {
     /// This estimator with these options.
     pub fn with(self, options: &Options, job: &Job) -> Estimate {
-        Estimate { method: self, options: Arc::new(options.clone()), job: job.clone() }
+        Estimate { method: self, options: Arc::new(options.clone()), job: job.clone(), of_statistics: false }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Estimate, Method};
-use crate::passes::{GramAccumulator, SampleAccumulator, Scans};
+use super::Estimate;
+use crate::passes::{GramAccumulator, Reservoir, SampleAccumulator, Scans};
 use crate::solvers::flip_flop::Sampled;
 use crate::{
     Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Kind, Lease, Message, Model, Options, Part,
@@ -20,10 +20,12 @@ pub(crate) struct Fitting {
     pub start: Option<Arc<Model>>,
     /// The account so far, which has no model yet.
     pub fit: Fit,
-    method: Method,
+    pub(super) estimate: Estimate,
     /// The first pass until it is taken, or why there is none.
-    first: Result<Option<Accumulator>>,
+    pub(super) first: Result<Option<Accumulator>>,
     _lease: Option<Lease>,
+    /// The memory of the samples that `scans` holds.
+    pub(super) held: Option<Reservoir>,
 }
 
 impl Fitting {
@@ -38,21 +40,32 @@ impl Fitting {
             Some(first) => (first.axes().clone(), Ok(Some(first))),
             None => gaps.explain().map(|(axes, error)| (axes, Err(error)))?,
         };
-        let Estimate { method, options, job } = estimate.clone();
+        let Estimate { method, options, job, .. } = estimate.clone();
         let fit = Fit { dropped: gaps.dropped, ..Fit::blank(method.name().into(), Kind::Product, axes) };
-        Some(Self { options, job, scans: Scans::default(), start, fit, method, first, _lease: None })
+        Some(Self {
+            options,
+            job,
+            scans: Scans::default(),
+            start,
+            fit,
+            estimate: estimate.clone(),
+            first,
+            _lease: None,
+            held: None,
+        })
     }
 
     pub fn axes(&self) -> &Axes {
         &self.fit.axes
     }
 
-    fn take_first(&mut self) -> Result<Accumulator> {
-        let (method, shape) = (self.method, self.fit.axes.shape());
+    pub(super) fn take_first(&mut self) -> Result<Accumulator> {
+        let (method, shape) = (self.estimate.method, self.fit.axes.shape());
         let Some(first) = std::mem::replace(&mut self.first, Ok(None))? else {
             bail!(Input, "{method} has used up its first pass");
         };
         let bytes = (method.estimator().bytes)(shape);
+        self._lease = None;
         self._lease = Some(self.job.require(bytes, || format!("{method} on shape {shape}"))?);
         Ok(first)
     }
@@ -96,13 +109,16 @@ impl Fitting {
         Ok(sampled)
     }
 
-    fn describe(&mut self, n: u64, centring: &Centring) {
+    pub(super) fn describe(&mut self, n: u64, centring: &Centring) {
         (self.fit.n, self.fit.centring) = (n, Some(centring.clone()));
     }
 
     /// Adds what a reader of the result should know.
     pub fn note(&mut self, note: &Message) {
-        self.fit.notes.push(self.job.say(note));
+        let note = self.job.say(note);
+        if !self.fit.notes.contains(&note) {
+            self.fit.notes.push(note);
+        }
     }
 
     /// Notes the modes whose index means make up most of what was taken for variance.
@@ -137,7 +153,9 @@ impl Fitting {
                 // A path is solved just enough to score it, so the finished model may differ by a few edges.
                 let chosen = fit.path.iter_mut().filter(|point| Some(&point.rho) == fit.rho.as_ref());
                 chosen.for_each(|point| point.edges = model.edge_counts());
-                fit.model = Ok(model.with_centring(fit.centring.clone()));
+                let model =
+                    model.with_centring(fit.centring.clone()).taking_gaps(fit.missing_cells.is_some());
+                fit.model = Ok(model.with_transform(self.scans.transform.clone())?);
                 (fit.residual, fit.converged) = (Some(residual), residual <= self.options.tol);
             }
             Err(Error::NoEstimate(problem)) => fit.model = Err(self.job.say(&problem)),

@@ -1,9 +1,15 @@
 //! `flip_flop`.
 
+use std::borrow::Cow;
+
 use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
-use crate::options::table::{LABELS, MAX_ITERATIONS, MEAN, MISSING, SHRINKAGE, TOL, UPDATES};
-use crate::solvers::flip_flop::{FlipFlop, Sampled, solver_bytes};
-use crate::{Error, Fit, Job, Kind, Matrix, Model, Options, Part, Result, Samples, message};
+use crate::options::Tuned;
+use crate::options::table::{
+    LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, SHRINKAGE, TAILS, TOL, TRANSFORM, UPDATES,
+};
+use crate::solvers::em::{Dense, Product, Surveyed};
+use crate::solvers::flip_flop::{Demand, FlipFlop, Sampled, choose_shrinkage, is_enough, solver_bytes};
+use crate::{Centring, Error, Fit, Job, Kind, Matrix, Model, Options, Part, Result, Samples, message};
 
 pub(super) static ESTIMATOR: Estimator = Estimator {
     name: "flip_flop",
@@ -12,7 +18,18 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
                   subspace. `start` is an earlier product model to \
                   iterate from.",
     example: "SELECT site, flip_flop(x, {shrinkage: 0.1}) AS model FROM trials GROUP BY site",
-    options: &[&SHRINKAGE, &UPDATES, &TOL, &MAX_ITERATIONS, &MEAN, &MISSING, &LABELS],
+    options: &[
+        &SHRINKAGE,
+        &UPDATES,
+        &TOL,
+        &MAX_ITERATIONS,
+        &MEAN,
+        &MISSING,
+        &MISSING_VALUE,
+        &TAILS,
+        &TRANSFORM,
+        &LABELS,
+    ],
     model: ModelArgument::Start,
     reads: Reads::Samples,
     bytes: solver_bytes,
@@ -25,29 +42,85 @@ pub fn flip_flop(samples: &Samples, options: &Options) -> Result<Fit> {
 }
 
 async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
-    fitting.fit.shrinkage = Some(fitting.options.shrinkage);
-    let sampled = fitting.samples()?;
-    let start = fitting.start.as_ref().map(|start| start.aligned_to(&sampled.axes)).transpose()?;
-    let start = start.filter(|start| start.has_full_rank()).map(|start| start.whitener()).transpose()?;
-    let mut solution = solve(fitting, &sampled, start.map(|whitener| whitener.roots().to_vec())).await;
-    if let Err(Error::NoEstimate(_)) = solution {
-        let solver = FlipFlop::new(&sampled, &fitting.options, &fitting.scans, &fitting.job, true)?;
-        if let Some(within) = solver.in_subspace().await? {
-            solution = solve(fitting, &within, None).await;
-        }
-    }
-    let (model, residual) = solution?;
+    let asked = fitting.options.shrinkage;
+    fitting.fit.shrinkage = if let Tuned::Given(weight) = asked { Some(weight) } else { None };
+    let start = fitting
+        .start
+        .as_ref()
+        .map(|start| start.aligned_to(fitting.axes()).map(Cow::into_owned))
+        .transpose()?;
+    let start = start.filter(Model::has_full_rank);
+    let roots =
+        start.as_ref().map(|start| start.whitener().map(|whitener| whitener.roots().to_vec())).transpose()?;
+    let solution = match fitting.survey().await? {
+        Some(samples) => by_expectations(fitting, samples, start).await?,
+        None => None,
+    };
+    let (model, residual) = match solution {
+        Some(solution) => solution,
+        None => plainly(fitting, roots).await?,
+    };
     note_few_samples(fitting, &model);
     Ok((model, residual))
 }
 
+async fn plainly(fitting: &mut Fitting, start: Option<Vec<Matrix>>) -> Result<(Model, f64)> {
+    let sampled = fitting.samples()?;
+    if fitting.options.shrinkage == Tuned::Auto {
+        let Sampled { axes, centring, kept, n, .. } = &sampled;
+        fitting.fit.shrinkage = Some(choose_shrinkage(axes, centring, &kept.batches, *n, &fitting.job)?);
+    }
+    match solve(fitting, &sampled, start).await {
+        Err(fault @ Error::NoEstimate(_)) => {
+            let within = solver(fitting, &sampled)?.in_subspace().await?;
+            solve(fitting, &within.ok_or(fault)?, None).await
+        }
+        solution => solution,
+    }
+}
+
+fn solver<'a>(fitting: &'a Fitting, sampled: &'a Sampled) -> Result<FlipFlop<'a>> {
+    let demand = Demand::Dense { shrinkage: fitting.fit.shrinkage.unwrap_or(1.0) };
+    FlipFlop::new(sampled, &fitting.options, &fitting.scans, &fitting.job, demand)
+}
+
+async fn by_expectations(
+    fitting: &mut Fitting,
+    mut samples: Surveyed,
+    mut start: Option<Model>,
+) -> Result<Option<(Model, f64)>> {
+    let filled = Sampled::of_survey(&samples)?;
+    let checked = solver(fitting, &filled)?.check().await;
+    // A share of the samples that is too small says nothing of their rank.
+    let is_telling = samples.scans.is_held() || is_enough(samples.axes.shape(), filled.kept.n as u64);
+    if let Some(fault) = checked.err().filter(|_| is_telling) {
+        let within = solver(fitting, &filled)?.in_subspace().await?.filter(|_| samples.missing_cells == 0);
+        let Sampled { axes, centring, variances, kept, subspace, .. } = within.ok_or(fault)?;
+        let mean = vec![0.0; if centring == Centring::Cell { axes.shape().cells() } else { 1 }];
+        let scans = if samples.scans.is_held() {
+            samples.scans.holding(&kept.batches, &fitting.job)
+        } else {
+            samples.scans
+        };
+        let (kept, subspace) = (kept.batches, subspace.as_deref().cloned());
+        (samples, start) =
+            (Surveyed { axes, centring, mean, variances, kept, scans, subspace, ..samples }, None);
+    }
+    drop(filled);
+    let mut rule = Product(Dense::new(fitting.options.shrinkage));
+    let solution = fitting.maximise(&mut rule, &samples, start).await?;
+    fitting.fit.shrinkage = Some(rule.0.shrinkage);
+    Ok(solution)
+}
+
 async fn solve(fitting: &mut Fitting, sampled: &Sampled, start: Option<Vec<Matrix>>) -> Result<(Model, f64)> {
-    let Fitting { options, job, scans, fit, .. } = fitting;
-    let mut solver = FlipFlop::new(sampled, options, scans, job, true)?;
+    let mut solver = solver(fitting, sampled)?;
     let mut iterate = solver.begin(solver.inverse(), start).await?;
-    solver.converge(&mut iterate, options.tol).await?;
-    fit.iterations = iterate.steps() as u64;
-    solver.finish(&mut iterate).await
+    solver.converge(&mut iterate, fitting.options.tol).await?;
+    let steps = iterate.steps() as u64;
+    let solution = solver.finish(&mut iterate).await;
+    fitting.fit.iterations = steps;
+    solution
 }
 
 /// Notes the factors whose eigenvalues are expected to be off by a factor of two or more.
@@ -60,7 +133,7 @@ fn note_few_samples(fitting: &mut Fitting, model: &Model) {
             fitting.note(&message![
                 "the samples are too few for the factor of ", fitting.axes().mode(mode),
                 ": expect it to be off by a factor of two or more in some directions";
-                "add samples, set ", Part::setting("shrinkage"), ", or use a sparse method"
+                "add samples, or use ", Part::set("shrinkage", "auto"), " or ", Part::Estimator("tlasso".into())
             ]);
         }
     }

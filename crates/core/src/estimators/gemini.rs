@@ -2,7 +2,9 @@
 
 use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
 use crate::linalg::{self, Matrix};
-use crate::options::table::{EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, PENALTY, RHO, TOL};
+use crate::options::table::{
+    EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, PENALTY, RHO, TOL, TRANSFORM,
+};
 use crate::solvers::graph;
 use crate::solvers::sparse::{self, Family};
 use crate::{Fit, Grams, Job, Kind, Model, Options, Penalty, Result};
@@ -13,11 +15,22 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
     summary: "A sparse product model from one scan",
     description: "It estimates each mode's graph from the correlations of its Gram. `rho` is on the correlation scale.",
     example: "SELECT gemini(x) AS model FROM trials",
-    options: &[&PENALTY, &RHO, &EDGES, &TOL, &MAX_ITERATIONS, &MEAN, &MISSING, &LABELS],
+    options: &[
+        &PENALTY,
+        &RHO,
+        &EDGES,
+        &TOL,
+        &MAX_ITERATIONS,
+        &MEAN,
+        &MISSING,
+        &MISSING_VALUE,
+        &TRANSFORM,
+        &LABELS,
+    ],
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: sparse::solver_bytes,
-    steps: Steps::Model(Kind::Product, |fitting| Box::pin(async { fit(fitting) })),
+    steps: Steps::Model(Kind::Product, |fitting| Box::pin(fit(fitting))),
 };
 
 /// Fits a sparse product model to the correlations of each mode Gram.
@@ -25,8 +38,9 @@ pub fn gemini(grams: &Grams, options: &Options, job: &Job) -> Result<Fit> {
     Method::Gemini.with(options, job).of_grams(grams)?.into_fit()
 }
 
-fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
+async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
     fitting.fit.penalty = Some(fitting.options.penalty());
+    fitting.survey().await?;
     let (grams, options, job) = (fitting.grams_for_a_model()?, &fitting.options, &fitting.job);
     let (choice, solved) = match options.penalty() {
         Penalty::Count => graph::separately(&grams, options, job)?,

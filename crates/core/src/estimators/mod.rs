@@ -7,6 +7,7 @@ mod fitting;
 pub(crate) mod flip_flop;
 pub(crate) mod gemini;
 mod partial_traces;
+mod survey;
 mod tensor_grams;
 pub(crate) mod teralasso;
 pub(crate) mod teralasso_path;
@@ -21,7 +22,7 @@ use itertools::Itertools;
 use serde_json::{Map, Value};
 
 use crate::options::OptionSpec;
-use crate::{Fit, Kind, Model, Options, Part, Result, Shape};
+use crate::{Fit, Kind, Missing, Model, Options, Part, Result, Shape};
 
 macro_rules! table {
     ($($(#[$doc:meta])* $variant:ident: $file:ident,)+) => {
@@ -138,6 +139,11 @@ impl Estimator {
         self.reads == Reads::Grams && self.model == ModelArgument::None
     }
 
+    /// Whether it may ask for more passes than one, with some options or other.
+    pub fn may_rescan(&self) -> bool {
+        self.reads == Reads::Samples || self.options.iter().any(|option| option.name == "transform")
+    }
+
     /// How it is called in SQL.
     pub fn syntax(&self) -> String {
         let model = match self.model {
@@ -199,6 +205,19 @@ impl Options {
                 return Err(crate::Error::Option(message));
             }
         }
-        Self::of(method.name(), own, given)
+        let options = Self::of(method.name(), own, given)?;
+        if options.missing == Some(Missing::Em) && !method.options().contains(&"tails") {
+            let others = Method::fitting().filter(|other| other.options().contains(&"tails"));
+            let mut message = crate::message![
+                Part::Estimator(method.name().into()), " has no likelihood to fill gaps by, so it cannot take ", Part::set("missing", "em");
+                "use ", Part::set("missing", "drop"), ", or "
+            ];
+            message.cure.extend(Itertools::intersperse(
+                others.map(|other| Part::Estimator(other.name().into())),
+                ", ".into(),
+            ));
+            return Err(crate::Error::Option(message));
+        }
+        Ok(options)
     }
 }

@@ -1,7 +1,7 @@
 //! `partial_traces`.
 
 use super::{Estimator, ModelArgument, Reads, Steps};
-use crate::options::table::{LABELS, MEAN, MISSING};
+use crate::options::table::{LABELS, MEAN, MISSING, MISSING_VALUE};
 
 pub(super) static ESTIMATOR: Estimator = Estimator {
     name: "partial_traces",
@@ -10,7 +10,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
                   results are all the identity at the maximum-likelihood model. `mean` defaults to the one that the \
                   model was fitted with. A row whose model is NULL is skipped.",
     example: "SELECT partial_traces(x, (SELECT model FROM fitted))['gram'][1] FROM trials",
-    options: &[&MEAN, &MISSING, &LABELS],
+    options: &[&MEAN, &MISSING, &MISSING_VALUE, &LABELS],
     model: ModelArgument::Whitening,
     reads: Reads::Grams,
     bytes: super::tensor_grams::statistics_bytes,

@@ -1,7 +1,7 @@
 //! `tensor_grams`.
 
 use super::{Estimator, ModelArgument, Reads, Steps};
-use crate::options::table::{LABELS, MEAN, MISSING};
+use crate::options::table::{LABELS, MEAN, MISSING, MISSING_VALUE};
 use crate::{GramAccumulator, Shape};
 
 pub(super) static ESTIMATOR: Estimator = Estimator {
@@ -10,7 +10,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
     description: "These small statistics can be stored, merged, and fitted by `teralasso` and `gemini`. Given \
                   statistics, it merges them, with the result of one scan of all their rows.",
     example: "SELECT site, tensor_grams(x)['n'] AS n FROM trials GROUP BY site",
-    options: &[&MEAN, &MISSING, &LABELS],
+    options: &[&MEAN, &MISSING, &MISSING_VALUE, &LABELS],
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: statistics_bytes,

@@ -1,7 +1,7 @@
 //! `teralasso_path`.
 
 use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
-use crate::options::table::{LABELS, MEAN, MISSING, TOL};
+use crate::options::table::{LABELS, MEAN, MISSING, MISSING_VALUE, TOL};
 use crate::solvers::sparse::{self, Choice, Family, Solved};
 use crate::{Fit, Grams, Job, Kind, Options, PathPoint, Penalty, Result};
 
@@ -11,7 +11,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
     description: "It gives a list of `{rho, edges, score, model}`, from the empty graph on. The score is a BIC, so \
                   lower is better.",
     example: "SELECT p['edges'], p['score'] FROM (SELECT unnest(teralasso_path(x)) AS p FROM trials)",
-    options: &[&TOL, &MEAN, &MISSING, &LABELS],
+    options: &[&TOL, &MEAN, &MISSING, &MISSING_VALUE, &LABELS],
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: sparse::solver_bytes,

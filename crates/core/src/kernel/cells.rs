@@ -70,6 +70,17 @@ pub(crate) fn range<T: Real>(values: &[T]) -> Option<[T; 2]> {
     all_finite(values).then_some([least, greatest])
 }
 
+/// Adds each sample less `mean`, times its weight, to `sums`. The mean has one value, or one for each cell.
+pub(crate) fn add_weighted<T: Real>(values: &[T], mean: &[f64], weights: &[f64], sums: &mut [f64]) {
+    vectorised!(for (sample, weight) in values.chunks_exact(sums.len()).zip(weights) {
+        match *mean {
+            [level] => sums.iter_mut().zip(sample).for_each(|(sum, x)| *sum += weight * (x.widen() - level)),
+            _ => itertools::izip!(&mut *sums, sample, mean)
+                .for_each(|(sum, x, mean)| *sum += weight * (x.widen() - mean)),
+        }
+    });
+}
+
 /// y += a x, over the shorter of the two.
 pub(crate) fn axpy(a: f64, x: &[f64], y: &mut [f64]) {
     vectorised!(y.iter_mut().zip(x).for_each(|(y, x)| *y += a * x));

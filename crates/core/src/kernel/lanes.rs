@@ -9,7 +9,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::{Fibres, Offset, Real, Step, panel};
 use crate::Shape;
-use crate::kernel::Sums;
+use crate::kernel::{Sums, t_weight};
 
 /// The most cells, and the largest mode. Beyond them a panel's copies cost less than leaving the cache does.
 const LIMITS: (usize, usize) = (1 << 15, 128);
@@ -99,29 +99,50 @@ impl<T: Real> WithSimd for Visit<'_, T> {
             }
         }
 
-        for &Step { mode, triangle, summed } in steps {
-            let (d, (stride, starts)) = (shape.sizes()[mode], &block.modes[mode]);
-            let count = values.len() / lanes / d;
-            // A panel's worth at a time stays in the first cache.
-            for starts in starts[..count]
-                .chunks(count.div_ceil(count.div_ceil(panel::WIDTH / lanes)).next_multiple_of(2))
-            {
-                let mut fibres = Fibres { vectors, d, stride: *stride, starts };
-                if let Some(triangle) = triangle {
-                    triangle.multiply(simd, &mut fibres);
-                }
-                if summed && let Some(sums) = &mut sums.modes[mode] {
-                    sums.update(simd, &fibres);
-                }
-            }
-        }
+        let (whitening, summing) = Step::split(steps, sums);
+        let layout = (shape, &block.modes[..], values.len() / lanes);
+        take_steps(simd, layout, vectors, whitening, sums);
         if let Some(norms) = &mut sums.norms {
             // The gaps between runs stay zero.
-            for vectors in vectors.chunks_exact(p / run * block.pitch).take(samples / lanes) {
-                add_norms(simd, vectors, norms);
+            for vectors in vectors.chunks_exact_mut(p / run * block.pitch).take(samples / lanes) {
+                let mut roots = [add_norms(simd, vectors, norms)];
+                if let Some(nu) = sums.tails {
+                    cast_slice_mut::<_, f64>(&mut roots)
+                        .iter_mut()
+                        .for_each(|x| *x = t_weight(nu, p, *x).sqrt());
+                    vectors.iter_mut().for_each(|vector| *vector = simd.mul_f64s(*vector, roots[0]));
+                }
             }
         }
+        take_steps(simd, layout, vectors, summing, sums);
         BLOCK.set(Some(block));
+    }
+}
+
+/// Takes steps on the first `used` vectors of a block, whose modes lie as `modes` says.
+#[inline(always)]
+fn take_steps<S: Simd>(
+    simd: S,
+    (shape, modes, used): (&Shape, &[(usize, Vec<u32>)], usize),
+    vectors: &mut [S::f64s],
+    steps: &[Step<'_>],
+    sums: &mut Sums,
+) {
+    for &Step { mode, triangle, summed } in steps {
+        let (d, (stride, starts)) = (shape.sizes()[mode], &modes[mode]);
+        let count = used / d;
+        // A panel's worth at a time stays in the first cache.
+        for starts in starts[..count]
+            .chunks(count.div_ceil(count.div_ceil(panel::WIDTH / S::F64_LANES)).next_multiple_of(2))
+        {
+            let mut fibres = Fibres { vectors, d, stride: *stride, starts };
+            if let Some(triangle) = triangle {
+                triangle.multiply(simd, &mut fibres);
+            }
+            if summed && let Some(sums) = &mut sums.modes[mode] {
+                sums.update(simd, &fibres);
+            }
+        }
     }
 }
 
@@ -164,9 +185,9 @@ fn fill<S: Simd, T: Real>(
     }
 }
 
-/// Appends the sum of squares of each lane, in the order in which [`fill`] took the samples.
+/// Appends the sum of squares of each lane, in the order in which [`fill`] took the samples. Also returns them.
 #[inline(always)]
-fn add_norms<S: Simd>(simd: S, vectors: &[S::f64s], norms: &mut Vec<f64>) {
+fn add_norms<S: Simd>(simd: S, vectors: &[S::f64s], norms: &mut Vec<f64>) -> S::f64s {
     let (mut sums, (quads, rest)) = ([simd.splat_f64s(0.0); 4], vectors.as_chunks::<4>());
     for quad in quads {
         for k in 0..4 {
@@ -176,6 +197,10 @@ fn add_norms<S: Simd>(simd: S, vectors: &[S::f64s], norms: &mut Vec<f64>) {
     for &vector in rest {
         sums[0] = simd.mul_add_e_f64s(vector, vector, sums[0]);
     }
-    let sums = simd.interleave_shfl_f64s(sums);
-    norms.extend(cast_slice::<_, [f64; 4]>(&sums).iter().map(|sums| sums.iter().sum::<f64>()));
+    norms.extend(
+        cast_slice::<_, [f64; 4]>(&simd.interleave_shfl_f64s(sums))
+            .iter()
+            .map(|sums| sums.iter().sum::<f64>()),
+    );
+    simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3]))
 }

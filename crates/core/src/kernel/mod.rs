@@ -19,12 +19,14 @@ use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 pub use cells::Real;
-pub(crate) use cells::{Offset, add_moments, all_finite, axpy, centre, centre_and_sum, dot, vectorised};
+pub(crate) use cells::{
+    Offset, add_moments, add_weighted, all_finite, axpy, centre, centre_and_sum, dot, vectorised,
+};
 pub(crate) use extremes::{Extremes, SIGNS};
 use fibres::Fibres;
 pub(crate) use gram::FibreSums;
 use panel::{Panel, Piece};
-pub(crate) use traversal::{Sums, Traversal};
+pub(crate) use traversal::{Sums, Traversal, t_weight};
 pub(crate) use triangle::Triangle;
 
 use crate::Shape;
@@ -54,6 +56,16 @@ pub(crate) struct Step<'a> {
     pub mode: usize,
     pub triangle: Option<&'a Triangle>,
     pub summed: bool,
+}
+
+impl Step<'_> {
+    /// The steps before the norms of the samples are taken, and those after. Only weights need any after.
+    #[inline(always)]
+    fn split<'s>(steps: &'s [Self], sums: &Sums) -> (&'s [Self], &'s [Self]) {
+        steps.split_at(
+            steps.iter().position(|step| step.summed && sums.tails.is_some()).unwrap_or(steps.len()),
+        )
+    }
 }
 
 /// Multiplies every fibre of a mode by `triangle`, in place, and then adds the fibres to `sums`.

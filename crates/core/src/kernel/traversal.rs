@@ -31,6 +31,14 @@ pub(crate) struct Sums {
     pub squares: Vec<f64>,
     /// Of the whitened squares of each sample in turn, if wanted. Blocks are then taken in their order.
     pub norms: Option<Vec<f64>>,
+    /// With `norms`, the ν of a t by whose weights [`Traversal::stream`] sums the whitened samples.
+    pub tails: Option<f64>,
+}
+
+/// The weight in a t of a sample of so many cells at this squared distance.
+#[inline(always)]
+pub(crate) fn t_weight(tails: f64, cells: usize, squared: f64) -> f64 {
+    (tails + cells as f64) / (tails + squared)
 }
 
 impl Sums {
@@ -52,6 +60,7 @@ impl Sums {
             cells: vec![0.0; self.cells.len()],
             squares: vec![0.0; self.squares.len()],
             norms: None,
+            tails: None,
         }
     }
 
@@ -162,8 +171,17 @@ impl Traversal {
             }
             _ => kernel::centre(values, offset, block),
         }
-        self.run_block(block, steps, sums);
-        sums.norms.iter_mut().for_each(|norms| norms.extend(block.chunks(p).map(|x| kernel::dot(x, x))));
+        let (whitening, summing) = Step::split(steps, sums);
+        self.run_block(block, whitening, sums);
+        if let Some(norms) = &mut sums.norms {
+            for sample in block.chunks_mut(p) {
+                norms.push(kernel::dot(sample, sample));
+                if let Some(root) = sums.tails.map(|nu| t_weight(nu, p, norms[norms.len() - 1]).sqrt()) {
+                    kernel::vectorised!(sample.iter_mut().for_each(|x| *x *= root));
+                }
+            }
+        }
+        self.run_block(block, summing, sums);
         if len <= KEPT {
             BLOCK.set(buffer);
         }
@@ -171,7 +189,7 @@ impl Traversal {
 
     /// The last mode to be whitened is summed in the same step, while its fibres are in cache.
     fn steps(&self, sums: &Sums) -> Vec<Step<'_>> {
-        let last = self.triangles.iter().rposition(Option::is_some);
+        let last = self.triangles.iter().rposition(Option::is_some).filter(|_| sums.tails.is_none());
         let wanted = |mode: usize| sums.modes.get(mode).is_some_and(Option::is_some);
         let products = self.triangles.iter().positions(Option::is_some).map(|mode| Step {
             mode,

@@ -7,7 +7,7 @@ use itertools::{Itertools, izip};
 
 use super::{Factor, Kind, Model};
 use crate::linalg::{self, Eigen, Matrix, greatest, least, mean};
-use crate::{Error, Result, Samples, bail, ensure, grid};
+use crate::{Error, Part, Result, Samples, Transform, bail, ensure, grid};
 
 /// A matrix norm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,6 +87,12 @@ impl Model {
 
     /// KL(self ‖ other), means included.
     pub fn kl_divergence(&self, other: &Self) -> Result<f64> {
+        ensure!(
+            self.tails.or(other.tails).is_none(),
+            Input,
+            ["the divergence of a model with tails has no closed form";
+                "compare log-likelihoods of samples from sample_tensor"]
+        );
         if let Some((a, b)) = self.in_common_subspace(other)? {
             return a.kl_divergence(&b);
         }
@@ -117,7 +123,7 @@ impl Model {
         let mut apart = 0.0;
         if self.mean != other.mean {
             let centre = Samples::new(shape.clone(), self.mean.iter().copied().cycle().take(p).collect())?;
-            apart = other.squared_distances(&centre)?[0];
+            apart = other.quadratic(&centre, crate::kernel::Offset::of(&other.mean))?[0];
         }
         let volume = self.mean_log_eigenvalue()? - other.mean_log_eigenvalue()?;
         Ok((0.5 * (p as f64 * (trace - 1.0 + volume) + apart)).max(0.0))
@@ -125,6 +131,12 @@ impl Model {
 
     /// The other model, with its indices in the order of this one's.
     pub(super) fn comparable<'a>(&self, other: &'a Self) -> Result<Cow<'a, Self>> {
+        let [ours, theirs] = [self, other].map(|model| model.transform().map_or("none", Transform::name));
+        ensure!(
+            ours == theirs,
+            Input,
+            [format!("models with transform '{ours}' and '{theirs}' are in different units"); "fit both with the same ", Part::setting("transform")]
+        );
         match other.axes.alignment(&self.axes) {
             Ok(_) => other.aligned_to(&self.axes),
             Err(Error::ShapesDiffer(_)) => {

@@ -1,8 +1,9 @@
-//! Gaussian models whose precision is a Kronecker product or a Kronecker sum.
+//! Gaussian and t models whose precision is a Kronecker product or a Kronecker sum.
 
 mod distance;
 mod edges;
 mod factor;
+mod gaps;
 mod rank;
 mod score;
 pub(crate) mod spectrum;
@@ -16,13 +17,16 @@ use std::sync::{Arc, OnceLock};
 pub use distance::Norm;
 pub use edges::Edge;
 pub use factor::Factor;
+pub(crate) use gaps::{Completed, Spread};
 use itertools::Itertools;
+pub use score::Score;
+pub(crate) use score::standard_log_density;
 use serde::{Deserialize, Serialize};
 use spectrum::Spectrum;
 pub(crate) use whitener::Whitener;
 
 use crate::linalg::{self, Eigen, Matrix};
-use crate::{Axes, Centring, Error, Result, Shape, bail, ensure, kernel, message, wire};
+use crate::{Axes, Centring, Error, Result, Shape, Transform, bail, ensure, kernel, message, wire};
 
 /// How a model's factors make up its precision.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,7 +58,7 @@ impl FromStr for Kind {
     }
 }
 
-/// A Gaussian distribution of tensors. Factorisations are made when first needed, and kept.
+/// A distribution of tensors. Factorisations are made when first needed, and kept.
 #[derive(Debug, Clone)]
 pub struct Model {
     kind: Kind,
@@ -62,9 +66,12 @@ pub struct Model {
     mean: Vec<f64>,
     centring: Option<Centring>,
     factors: Vec<Factor>,
+    tails: Option<f64>,
+    transform: Option<Arc<Transform>>,
+    takes_gaps: bool,
     whitener: OnceLock<Result<Arc<Whitener>>>,
     eigen: OnceLock<Result<Vec<Eigen>>>,
-    peak: OnceLock<Result<f64>>,
+    volume: OnceLock<Result<f64>>,
 }
 
 impl Model {
@@ -90,7 +97,10 @@ impl Model {
             factors,
             whitener: OnceLock::new(),
             eigen: OnceLock::new(),
-            peak: OnceLock::new(),
+            volume: OnceLock::new(),
+            tails: None,
+            transform: None,
+            takes_gaps: false,
         })
     }
 
@@ -102,21 +112,27 @@ impl Model {
         }
         let axes = Axes::from(Shape::new(factors.iter().map(Matrix::nrows))?);
         let given = Self::new(kind, axes.clone(), vec![0.0], factors)?;
-        let roots = given.roots()?;
-        let mut factors = given.dense_factors();
+        given.normalised()
+    }
+
+    /// The same precision, with its factors as [`Kind`] says.
+    pub(crate) fn normalised(self) -> Result<Self> {
+        let (roots, mut factors, eigen) = (self.roots()?, self.dense_factors(), OnceLock::new());
         factors.iter_mut().for_each(|factor| linalg::mirror(factor.as_mut()));
-        match kind {
+        match self.kind {
             Kind::Product => balance(&mut factors, roots.roots(), 1.0),
             Kind::Sum => {
-                let least = given.eigen()?.iter().map(Eigen::least).collect_vec();
-                let common = linalg::mean(&least);
-                factors
-                    .iter_mut()
-                    .zip(least)
-                    .for_each(|(factor, own)| linalg::shift_diagonal(factor, common - own));
+                let mut shifted = self.eigen()?.to_vec();
+                let common = linalg::mean(&shifted.iter().map(Eigen::least).collect_vec());
+                for (factor, eigen) in factors.iter_mut().zip(&mut shifted) {
+                    let shift = common - eigen.least();
+                    linalg::shift_diagonal(factor, shift);
+                    eigen.values.iter_mut().for_each(|value| *value += shift);
+                }
+                eigen.get_or_init(|| Ok(shifted));
             }
         }
-        Self::new(kind, axes, vec![0.0], factors)
+        Ok(Self { eigen, ..Self::new(self.kind, self.axes, self.mean, factors)? })
     }
 
     /// A product model rescaled so that its cells have this mean variance, and normalised.
@@ -160,6 +176,38 @@ impl Model {
         self.centring.as_ref()
     }
 
+    /// The same model as a t with ν degrees of freedom, or as a Gaussian. Its factors are then those of the t's scale.
+    pub fn with_tails(self, tails: Option<f64>) -> Result<Self> {
+        ensure!(tails.is_none_or(|nu| nu.is_finite() && nu > 0.0), Input, "tails is not a number above 0");
+        Ok(Self { tails, ..self })
+    }
+
+    /// ν, or `None` for a Gaussian.
+    pub fn tails(&self) -> Option<f64> {
+        self.tails
+    }
+
+    /// The same mean and factors, as those of samples that have been transformed.
+    pub fn with_transform(self, transform: Option<Arc<Transform>>) -> Result<Self> {
+        transform.iter().try_for_each(|transform| transform.check(self.shape()))?;
+        Ok(Self { transform, volume: OnceLock::new(), ..self })
+    }
+
+    /// What is done to samples before the mean and the factors apply.
+    pub fn transform(&self) -> Option<&Transform> {
+        self.transform.as_deref()
+    }
+
+    /// Records whether the model was fitted with `missing: 'em'`.
+    pub fn taking_gaps(self, takes_gaps: bool) -> Self {
+        Self { takes_gaps, ..self }
+    }
+
+    /// Whether it was. Such a model scores incomplete samples without being asked to.
+    pub fn takes_gaps(&self) -> bool {
+        self.takes_gaps
+    }
+
     /// The precision factor of each mode.
     pub fn factors(&self) -> &[Factor] {
         &self.factors
@@ -178,7 +226,9 @@ impl Model {
         /// The headers of all these, and the padding of small matrices.
         const OVERHEAD: usize = 1024;
         let of_mode = |&d: &usize| COPIES * size_of::<f64>() * d * d + LABEL * d + OVERHEAD;
-        self.shape().sizes().iter().map(of_mode).sum::<usize>() + size_of_val(&self.mean[..])
+        self.shape().sizes().iter().map(of_mode).sum::<usize>()
+            + size_of_val(&self.mean[..])
+            + self.transform().map_or(0, Transform::bytes)
     }
 
     /// The same model with its modes and indices in the order of `axes`, which must have the same labels.
@@ -189,30 +239,38 @@ impl Model {
         let (mean, factors) = (alignment.cells(&self.mean), alignment.matrices(|mode| &dense[mode]));
         let centring = self.centring.as_ref().map(|centring| centring.aligned(&alignment));
         let ranks = alignment.modes().map(|(mode, _)| self.factors[mode].rank()).collect_vec();
-        Ok(Cow::Owned(
-            Self::new(self.kind, axes.clone(), mean, factors)?.with_centring(centring).with_ranks(&ranks)?,
-        ))
+        let transform = self.transform().map(|transform| transform.aligned(&alignment).into());
+        let aligned = Self::new(self.kind, axes.clone(), mean, factors)?.with_ranks(&ranks)?;
+        Ok(Cow::Owned(Self {
+            centring,
+            transform,
+            tails: self.tails,
+            takes_gaps: self.takes_gaps,
+            ..aligned
+        }))
     }
 
     /// The model as bytes, for another stage of the same query.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let dense = self.factors.iter().map(Factor::dense).collect_vec();
-        let factors = wire::Borrowed(dense.iter().map(AsRef::as_ref).collect());
-        wire::encode(&(
-            self.kind,
-            &self.axes,
-            &self.centring,
-            self.ranks(),
-            wire::Floats(self.mean.clone()),
-            factors,
-        ))
+        let (mean, factors) =
+            (wire::Floats(self.mean.clone()), wire::Borrowed(dense.iter().map(AsRef::as_ref).collect()));
+        let habits = (&self.centring, self.tails, self.transform(), self.takes_gaps);
+        wire::encode(&(self.kind, &self.axes, self.ranks(), mean, factors, habits))
     }
 
     /// Reads what [`Self::encode`] wrote.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (kind, axes, centring, ranks, wire::Floats(mean), wire::Matrices(factors)) =
-            wire::decode::<(_, _, _, Vec<usize>, _, _)>(bytes)?;
-        Self::new(kind, axes, mean, factors)?.with_centring(centring).with_ranks(&ranks)
+        let (
+            kind,
+            axes,
+            ranks,
+            wire::Floats(mean),
+            wire::Matrices(factors),
+            (centring, tails, transform, takes_gaps),
+        ) = wire::decode::<(_, _, Vec<usize>, _, _, (_, _, Option<Transform>, _))>(bytes)?;
+        let model = Self { centring, takes_gaps, ..Self::new(kind, axes, mean, factors)? };
+        model.with_ranks(&ranks)?.with_tails(tails)?.with_transform(transform.map(Arc::new))
     }
 
     /// The whitener of a product model.
@@ -226,7 +284,7 @@ impl Model {
     }
 
     /// The triangular root of each factor.
-    fn roots(&self) -> Result<&Arc<Whitener>> {
+    pub(crate) fn roots(&self) -> Result<&Arc<Whitener>> {
         let root =
             |(mode, factor)| Factor::root(factor).ok_or_else(|| not_positive_definite(&self.axes, mode));
         let make = || {
@@ -277,7 +335,7 @@ impl Model {
     }
 
     /// log det Ω / p, in the subspace of the model.
-    fn mean_log_eigenvalue(&self) -> Result<f64> {
+    pub(crate) fn mean_log_eigenvalue(&self) -> Result<f64> {
         Ok(match self.kind {
             Kind::Product if self.has_full_rank() => self.roots()?.roots().iter().map(log_scale).sum(),
             Kind::Product => {

@@ -20,7 +20,12 @@ impl Model {
             self.shape()
         );
         self.factors.iter_mut().zip(ranks).for_each(|(factor, &rank)| factor.rank = rank);
-        Ok(Self { whitener: Default::default(), eigen: Default::default(), peak: Default::default(), ..self })
+        Ok(Self {
+            whitener: Default::default(),
+            eigen: Default::default(),
+            volume: Default::default(),
+            ..self
+        })
     }
 
     /// The rank of each factor.
@@ -28,8 +33,13 @@ impl Model {
         self.factors.iter().map(|factor| factor.rank).collect()
     }
 
+    /// The number of directions in which a sample can vary.
+    pub(crate) fn dimension(&self) -> usize {
+        self.factors.iter().map(|factor| factor.rank).product()
+    }
+
     pub(crate) fn has_full_rank(&self) -> bool {
-        self.ranks() == self.shape().sizes()
+        self.dimension() == self.shape().cells()
     }
 
     /// For each mode of a product model, a square B with B Bᵀ the inverse of the factor in its subspace.

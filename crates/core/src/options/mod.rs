@@ -18,6 +18,24 @@ pub enum Missing {
     Error,
     /// Skip the sample and count it.
     Drop,
+    /// Use its observed cells, by expectation-maximisation.
+    Em,
+}
+
+/// A number that an option gives, or leaves to the samples.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Tuned {
+    Given(f64),
+    Auto,
+}
+
+/// Which [`Transform`](crate::Transform) to fit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Transforming {
+    None,
+    Standardize,
+    NormalScores,
 }
 
 /// The flip-flop algorithms of Franks, Oliveira, Ramachandran and Walter, step for step.
@@ -110,8 +128,14 @@ pub(crate) enum Sparsity {
 pub struct Options {
     /// The mean to subtract; `None` for [`Centring::default_for`].
     pub(crate) mean: Option<Centring>,
-    /// What to do with incomplete samples.
-    pub(crate) missing: Missing,
+    /// What to do with incomplete samples, if that was said.
+    pub(crate) missing: Option<Missing>,
+    /// A code that stands for a missing cell.
+    missing_value: Option<f64>,
+    /// The degrees of freedom of a t; `None` for a Gaussian.
+    pub(crate) tails: Option<Tuned>,
+    /// The transform, if one was named.
+    pub(crate) transform: Option<Transforming>,
     /// Labels for the indices, which replace any that the input has.
     pub(crate) labels: Option<Labels>,
     /// The largest residual that counts as converged.
@@ -119,7 +143,7 @@ pub struct Options {
     /// Stop after this many iterations, and return the iterate even if it has not converged.
     pub(crate) max_iterations: Option<usize>,
     /// The weight α of diag(C) in the scatter (1 − α) C + α diag(C).
-    pub(crate) shrinkage: f64,
+    pub(crate) shrinkage: Tuned,
     /// A published flip-flop variant, in place of the accelerated one.
     pub(crate) updates: Option<Updates>,
     /// How sparse a model is to be.
@@ -132,11 +156,14 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             mean: None,
-            missing: Missing::Error,
+            missing: None,
+            missing_value: None,
+            tails: None,
+            transform: None,
             labels: None,
             tol: 1e-6,
             max_iterations: None,
-            shrinkage: 0.0,
+            shrinkage: Tuned::Given(0.0),
             updates: None,
             sparsity: Sparsity::Chosen,
             penalty: None,
@@ -165,11 +192,29 @@ impl Options {
             Option,
             [Part::set("penalty", "count"), " has no ", Part::setting("rho"); "leave one out, or ask for ", Part::setting("edges")]
         );
+        ensure!(
+            options.updates.is_none() || !options.needs_expectations() && options.shrinkage != Tuned::Auto,
+            Option,
+            [
+                Part::setting("updates"), " follows a published algorithm, which has no gaps, tails or choice of shrinkage";
+                "leave it out"
+            ]
+        );
         Ok(options)
     }
 
+    /// Whether the statistics of the samples may depend on the model.
+    pub(crate) fn needs_expectations(&self) -> bool {
+        self.missing == Some(Missing::Em) || self.tails.is_some()
+    }
+
+    /// Whether the first pass must be a survey of the cells.
+    pub(crate) fn needs_survey(&self) -> bool {
+        self.needs_expectations() || self.transform.is_some_and(|transform| transform != Transforming::None)
+    }
+
     /// The options of a function that applies a model to samples.
-    pub const OF_SCORES: &[&OptionSpec] = &[&table::MISSING, &table::LABELS];
+    pub const OF_SCORES: &[&OptionSpec] = &[&table::MISSING, &table::MISSING_VALUE, &table::LABELS];
 
     /// Reads those.
     pub fn of_scores(given: &Map<String, Value>) -> Result<Self> {
@@ -190,6 +235,11 @@ impl Options {
         Self { max_iterations: None, ..self.clone() }
     }
 
+    /// The same with a tolerance no tighter than this, and no limit.
+    pub(crate) fn roughly(&self, tol: f64) -> Self {
+        Self { tol: self.tol.max(tol), ..self.unlimited() }
+    }
+
     /// The mean that was asked for.
     pub fn mean(&self) -> Option<&Centring> {
         self.mean.as_ref()
@@ -197,7 +247,17 @@ impl Options {
 
     /// What to do with incomplete samples.
     pub fn missing(&self) -> Missing {
-        self.missing
+        self.missing.unwrap_or_default()
+    }
+
+    /// The same when they are scored under a model, which says so itself if it was fitted with gaps.
+    pub fn missing_under(&self, model_takes_gaps: bool) -> Missing {
+        self.missing.unwrap_or(if model_takes_gaps { Missing::Em } else { Missing::Error })
+    }
+
+    /// The code that stands for a missing cell.
+    pub fn missing_value(&self) -> Option<f64> {
+        self.missing_value
     }
 
     /// The axes of some samples, with the labels that were given.

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Options, PerMode, Sparsity, parse_labels};
+use super::{Options, PerMode, Sparsity, Tuned, parse_labels};
 use crate::{Part, Result, bail, ensure};
 
 /// One option of the estimators.
@@ -35,6 +35,14 @@ impl Given<'_> {
             None => bail!(Option, [Part::setting(self.name), format!(" is {expected}, not {}", self.value)]),
         }
     }
+
+    fn tuned(self, expected: &str, valid: impl Fn(&f64) -> bool) -> Result<Tuned> {
+        if self.value == "auto" {
+            Ok(Tuned::Auto)
+        } else {
+            self.read(&format!("{expected}, or 'auto'"), valid).map(Tuned::Given)
+        }
+    }
 }
 
 pub(crate) static MEAN: OptionSpec = OptionSpec {
@@ -55,11 +63,45 @@ pub(crate) static MEAN: OptionSpec = OptionSpec {
 
 pub(crate) static MISSING: OptionSpec = OptionSpec {
     name: "missing",
-    value: "error|drop",
+    value: "error|drop|em",
     default: "error",
-    help: "What to do with a sample that has a NaN or a null cell: fail with an error, or drop the sample and \
-           count it",
-    set: |options, given| given.read("'error' or 'drop'", |_| true).map(|missing| options.missing = missing),
+    help: "What to do with a sample that has a missing cell: fail with an error, drop the sample and count it, or use \
+           its other cells (em)",
+    set: |options, given| {
+        given.read("'error', 'drop' or 'em'", |_| true).map(|missing| options.missing = Some(missing))
+    },
+};
+
+pub(crate) static MISSING_VALUE: OptionSpec = OptionSpec {
+    name: "missing_value",
+    value: "CODE",
+    default: "",
+    help: "A code, such as -9999, that stands for a missing cell as a NaN or a null does",
+    set: |options, given| {
+        given.read("a finite number", |_| true).map(|code| options.missing_value = Some(code))
+    },
+};
+
+pub(crate) static TAILS: OptionSpec = OptionSpec {
+    name: "tails",
+    value: "NU|auto",
+    default: "Gaussian",
+    help: "Fit a t with these degrees of freedom, in which outlying samples count for less; auto estimates them",
+    set: |options, given| {
+        given.tuned("a number above 0", |&nu| nu > 0.0).map(|tails| options.tails = Some(tails))
+    },
+};
+
+pub(crate) static TRANSFORM: OptionSpec = OptionSpec {
+    name: "transform",
+    value: "none|standardize|normal_scores",
+    default: "none, but a sum model standardizes mixed units",
+    help: "Divide the cells that share a mean by their standard deviation, or replace their values by normal scores",
+    set: |options, given| {
+        given
+            .read("'none', 'standardize' or 'normal_scores'", |_| true)
+            .map(|transform| options.transform = Some(transform))
+    },
 };
 
 pub(crate) static LABELS: OptionSpec = OptionSpec {
@@ -92,12 +134,13 @@ pub(crate) static MAX_ITERATIONS: OptionSpec = OptionSpec {
 
 pub(crate) static SHRINKAGE: OptionSpec = OptionSpec {
     name: "shrinkage",
-    value: "A",
+    value: "A|auto",
     default: "0",
-    help: "The weight α, from 0 to 1, of the cell variances in the scatter (1 − α) C + α diag(C)",
+    help: "The weight α, from 0 to 1, of the cell variances in the scatter (1 − α) C + α diag(C); auto chooses it by \
+           cross-validation",
     set: |options, given| {
         given
-            .read("a number from 0 to 1", |a| (0.0..=1.0).contains(a))
+            .tuned("a number from 0 to 1", |a| (0.0..=1.0).contains(a))
             .map(|weight| options.shrinkage = weight)
     },
 };

@@ -7,18 +7,20 @@ use serde::{Deserialize, Serialize};
 
 use super::{AnyPass, AnyRequest, AnyState, Listed};
 use crate::kernel::Extremes;
-use crate::{Axes, Grams, Job, Result, Samples, Width, bail, ensure, wire};
+use crate::{Axes, Grams, Job, Result, Samples, Transform, Width, bail, ensure, wire};
 
 /// A pass that an estimator asks for. It holds all that is needed to run the pass anywhere.
 #[derive(Debug, Clone)]
 pub struct Request {
     axes: Axes,
     pass: Arc<AnyRequest>,
+    /// What is done to the samples first.
+    pub(super) transform: Option<Arc<Transform>>,
 }
 
 impl Request {
     pub(crate) fn new<P: Listed>(axes: &Axes, request: P::Request) -> Self {
-        Self { axes: axes.clone(), pass: Arc::new(P::request(request)) }
+        Self { axes: axes.clone(), pass: Arc::new(P::request(request)), transform: None }
     }
 
     /// An empty accumulator for the pass, or for a part of it.
@@ -41,12 +43,13 @@ impl Request {
 
     /// The request as bytes.
     pub fn encode(&self) -> Result<Vec<u8>> {
-        wire::encode(&(&self.axes, &*self.pass))
+        wire::encode(&(&self.axes, &*self.pass, self.transform.as_deref()))
     }
 
     /// Reads what [`Self::encode`] wrote.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        wire::decode(bytes).map(|(axes, pass)| Self { axes, pass: Arc::new(pass) })
+        let (axes, pass, transform): (_, _, Option<Transform>) = wire::decode(bytes)?;
+        Ok(Self { axes, pass: Arc::new(pass), transform: transform.map(Arc::new) })
     }
 }
 
@@ -121,12 +124,21 @@ impl Accumulator {
         self.pass.as_ref().is_some_and(AnyPass::needs_more_passes)
     }
 
-    /// Adds finite samples.
+    /// Adds samples. They may have a NaN only if the estimator was given `missing: 'em'`.
     pub fn push(&mut self, samples: &Samples) -> Result<()> {
         self.axes().shape().expect(samples.shape())?;
-        let Some(extremes) = samples.extremes() else {
-            bail!(Input, "the samples have a NaN or an infinity")
-        };
+        let transformed =
+            self.request.transform.as_ref().map(|transform| transform.apply(samples)).transpose()?;
+        let samples = transformed.as_ref().unwrap_or(samples);
+        let extremes = samples.extremes().or_else(|| {
+            // The mean of the other values is at neither end of their range.
+            let seen = samples.to_f64().into_iter().filter(|x| !x.is_nan()).collect::<Vec<_>>();
+            let within = Some(&seen).filter(|seen| !seen.is_empty()).map(|seen| crate::mean::level(seen));
+            let extremes =
+                within.map_or(Some(Extremes::default()), |fill| samples.filled(&[fill]).ok()?.extremes());
+            extremes.filter(|_| self.request.pass.takes_gaps())
+        });
+        let Some(extremes) = extremes else { bail!(Input, "the samples have a NaN or an infinity") };
         self.extremes.merge(extremes);
         self.add(samples)
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Samples;
 
 /// The sum of a 64-bit hash of each sample. Unlike a sum of values, it cannot cancel but by chance.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Digest(u64);
 
 impl Digest {
@@ -23,7 +23,7 @@ impl Digest {
 }
 
 /// The same in every process of one build.
-fn hash(bytes: &[u8]) -> u64 {
+pub(super) fn hash(bytes: &[u8]) -> u64 {
     let mut hasher = FixedState::default().build_hasher();
     hasher.write(bytes);
     hasher.finish()

@@ -31,7 +31,7 @@ impl Extremes {
                 [
                     format!("the value {value} ({place} cell "), axes.cell(end.cell),
                     ") holds most of the variance of all samples, so it is likely a code for missing data";
-                    "make it NaN or NULL and use ", Part::set("missing", "drop"), ", or filter its rows out"
+                    "say so with ", Part::set("missing_value", value), " and ", Part::set("missing", "em"), ", or filter its rows out"
                 ]
             );
         }

@@ -61,7 +61,6 @@ impl Gaps {
 
     /// The axes of the dropped samples, and why there is no result, given that there was no complete one.
     pub(crate) fn explain(&self) -> Option<(Axes, Error)> {
-        const SHOWN: usize = 5;
         let (axes, most) = (self.axes.clone()?, *self.lacking.iter().max()?);
         let cells = self.lacking.iter().positions(|&count| count == most).collect_vec();
         let mut message = Message::from(match self.dropped {
@@ -70,13 +69,33 @@ impl Gaps {
         });
         let who =
             if most == self.dropped { "every one lacks".into() } else { format!("{most} of them lack") };
-        message.cause.push(format!("{who} cell{} ", if cells.len() == 1 { "" } else { "s" }).into());
-        let shown = cells.iter().take(SHOWN).map(|&cell| axes.cell(cell));
-        message.cause.extend(Itertools::intersperse(shown, Part::from(", ")));
-        message
-            .cause
-            .extend((cells.len() > SHOWN).then(|| format!(" and {} more", cells.len() - SHOWN).into()));
-        let message = message.or(message!["leave out the indices of such cells, or fill them in"]);
+        message.cause.push(format!("{who} ").into());
+        let cure = if most == self.dropped {
+            leave_out()
+        } else {
+            message!["use their other cells with ", Part::set("missing", "em")]
+        };
+        let message = message.and(name_cells(&axes, &cells)).or(cure);
         Some((axes, Error::NoEstimate(message)))
     }
+}
+
+/// "cells [Cz, 1], [Cz, 2] and 7 more".
+pub(crate) fn name_cells(axes: &Axes, cells: &[usize]) -> Message {
+    const SHOWN: usize = 5;
+    let mut message = message![if cells.len() == 1 { "cell " } else { "cells " }];
+    let shown = cells.iter().take(SHOWN).map(|&cell| axes.cell(cell));
+    message.cause.extend(Itertools::intersperse(shown, Part::from(", ")));
+    message.cause.extend((cells.len() > SHOWN).then(|| format!(" and {} more", cells.len() - SHOWN).into()));
+    message
+}
+
+/// The cure for cells that no sample has.
+pub(crate) fn leave_out() -> Message {
+    message![
+        "leave out their indices with ",
+        Part::setting("omit"),
+        ", or make one mode of a mask's with ",
+        Part::setting("join")
+    ]
 }

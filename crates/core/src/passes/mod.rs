@@ -5,38 +5,48 @@
 
 mod accumulator;
 mod digest;
+mod expectation;
 mod fill;
 mod gaps;
 mod grams;
 mod moments;
+mod ranks;
 mod reservoir;
 mod samples;
 mod scans;
+mod survey;
 mod traces;
 
 use std::fmt::Debug;
 
 pub use accumulator::{Accumulator, Request, State};
 pub(crate) use digest::Digest;
+pub(crate) use expectation::{ExpectationPass, ExpectationRequest, ExpectationState};
 pub use gaps::Gaps;
+pub(crate) use gaps::{leave_out, name_cells};
 pub use grams::GramAccumulator;
 pub(crate) use grams::GramsRequest;
 pub(crate) use moments::Moments;
+pub(crate) use ranks::{RankCounts, ValueSample};
 pub(crate) use reservoir::Reservoir;
 pub(crate) use samples::SampleAccumulator;
-pub(crate) use scans::Scans;
+pub(crate) use scans::{Scans, at_once};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+pub(crate) use survey::{Cells, Survey};
 pub(crate) use traces::{TraceAccumulator, TracesRequest};
 
 use crate::{Axes, Job, Result, Samples, Shape, bail};
 
 /// One way to sum up samples.
-pub(crate) trait Pass: Debug + Clone + Sized {
+pub(crate) trait Pass: Debug + Clone + Sized + Send {
+    /// Whether its samples may have a NaN.
+    const TAKES_GAPS: bool = false;
+
     /// What an estimator says when it asks for this pass.
-    type Request: Serialize + DeserializeOwned;
+    type Request: Serialize + DeserializeOwned + Sync;
     /// What one part sends to another, apart from any samples.
-    type State: Serialize + DeserializeOwned;
+    type State: Serialize + DeserializeOwned + Send;
 
     fn open(axes: &Axes, request: &Self::Request, job: &Job) -> Result<Self>;
 
@@ -81,6 +91,10 @@ macro_rules! passes {
         impl AnyRequest {
             fn open(&self, axes: &Axes, job: &Job) -> Result<AnyPass> {
                 match self { $(Self::$name(request) => Ok(AnyPass::$name(<$pass>::open(axes, request, job)?.into())),)+ }
+            }
+
+            fn takes_gaps(&self) -> bool {
+                match self { $(Self::$name(_) => <$pass>::TAKES_GAPS,)+ }
             }
 
             fn state_bytes(&self, shape: &Shape) -> usize {
@@ -132,4 +146,8 @@ passes! {
     Grams: GramAccumulator,
     Samples: SampleAccumulator,
     Traces: TraceAccumulator,
+    Survey: Survey,
+    Values: ValueSample,
+    Ranks: RankCounts,
+    Expectation: ExpectationPass,
 }

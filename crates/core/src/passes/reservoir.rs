@@ -81,6 +81,13 @@ impl Reservoir {
         self.bytes <= cap && self.lease.resize(if self.bytes > ALLOWANCE { self.bytes } else { 0 }, true)
     }
 
+    /// Thins the samples until they fit.
+    pub fn shrink_to(&mut self, cap: usize) {
+        while !self.fits(cap) {
+            self.thin_to(self.halvings + (self.bytes / cap).max(2).ilog2());
+        }
+    }
+
     /// Lets go of each sample with the probability that makes `halvings` in all.
     pub fn thin_to(&mut self, halvings: u32) {
         if halvings > self.halvings {

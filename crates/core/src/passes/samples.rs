@@ -9,7 +9,7 @@ use super::reservoir::{ALLOWANCE, Reservoir};
 use crate::{Axes, Job, Result, Samples, Shape, ensure};
 
 /// The most bytes of a subsample. A larger one would cost more to fit than it saves in scans.
-const SUBSAMPLE: usize = 96 << 20;
+pub(super) const SUBSAMPLE: usize = 96 << 20;
 /// Up to this many cells, one scan for the scatter beats several for partial traces.
 const SCATTER_CELLS: usize = 1024;
 
@@ -49,8 +49,7 @@ impl Pass for SampleAccumulator {
 
     fn open(axes: &Axes, (): &(), job: &Job) -> Result<Self> {
         let (shape, reservoir) = (axes.shape().clone(), Reservoir::new(job));
-        let most_kept =
-            job.most_kept(steering_bytes(&shape)).max(4 * size_of::<f32>() * shape.cells()).max(ALLOWANCE);
+        let most_kept = most_kept(&shape, job);
         Ok(Self {
             shape,
             n: 0,
@@ -139,10 +138,7 @@ impl SampleAccumulator {
         } else {
             SUBSAMPLE.min(self.most_kept)
         };
-        while !self.reservoir.fits(cap) {
-            let halvings = (self.reservoir.bytes() / cap).max(2).ilog2();
-            self.reservoir.thin_to(self.reservoir.halvings() + halvings);
-        }
+        self.reservoir.shrink_to(cap);
         Ok(())
     }
 
@@ -154,6 +150,11 @@ impl SampleAccumulator {
         let summary = moments.map(|(_, moments)| (moments, digest));
         Ok((SampleState { n, rounding, halvings: reservoir.halvings(), summary }, reservoir))
     }
+}
+
+/// The most bytes of samples that a first pass should keep.
+pub(super) fn most_kept(shape: &Shape, job: &Job) -> usize {
+    job.most_kept(steering_bytes(shape)).max(4 * size_of::<f32>() * shape.cells()).max(ALLOWANCE)
 }
 
 /// The bytes, as `f32`, of a subsample that is large enough to steer further scans.

@@ -4,16 +4,34 @@
 //! makes the states and an iteration stays a loop. There is no runtime: the only thing to await is [`Scans::run`].
 
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
+use rayon::prelude::*;
 
 use super::{Accumulator, Listed, Request};
-use crate::{Axes, Result};
+use crate::{Axes, Job, Result, Samples, Transform, bail};
+
+/// Fewer values are not worth a second thread.
+const SHARED_VALUES: usize = 1 << 14;
 
 /// The line between an estimator and its driver.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Scans(Arc<Mutex<Exchange>>);
+pub(crate) struct Scans {
+    exchange: Arc<Mutex<Exchange>>,
+    /// What every pass does to the samples first.
+    pub transform: Option<Arc<Transform>>,
+    /// All the samples, transformed already, if the estimator holds them. Passes then need no driver.
+    held: Option<(Arc<[Samples]>, Job)>,
+}
+
+/// The result of steps that ask the driver for nothing.
+pub(crate) fn at_once<T>(steps: impl Future<Output = Result<T>>) -> Result<T> {
+    match std::pin::pin!(steps).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => bail!(Input, "samples in memory were asked for again"),
+    }
+}
 
 #[derive(Debug, Default)]
 struct Exchange {
@@ -23,25 +41,75 @@ struct Exchange {
 }
 
 impl Scans {
-    /// Waits until the driver has run a pass over all the samples.
+    /// The same line, with passes that run over these samples.
+    pub fn holding(&self, samples: &[Samples], job: &Job) -> Self {
+        Self { held: Some((samples.into(), job.clone())), ..self.clone() }
+    }
+
+    /// The same line, with passes that the driver runs.
+    pub fn scanning(&self) -> Self {
+        Self { held: None, ..self.clone() }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.held.is_some()
+    }
+
+    /// Waits until a pass has been run over all the samples.
     pub async fn run<P: Listed>(&self, axes: &Axes, request: P::Request) -> Result<P> {
-        self.0.lock().request = Some(Request::new::<P>(axes, request));
-        let reply = std::future::poll_fn(|_| self.0.lock().reply.take().map_or(Poll::Pending, Poll::Ready));
-        Ok(reply.await?.finish()?.0)
+        let Some((batches, job)) = &self.held else {
+            return Ok(self.accumulate(Request::new::<P>(axes, request)).await?.finish()?.0);
+        };
+        let (n, p) = (batches.iter().map(Samples::len).sum::<usize>(), axes.shape().cells());
+        let parts = rayon::current_num_threads().min(n * p / SHARED_VALUES).min(n).max(1);
+        // Several pieces for each part share out the samples that cost more, such as those with gaps.
+        let pieces = batches
+            .iter()
+            .flat_map(|batch| batch.chunks(n.div_ceil(if parts > 1 { 2 * parts } else { 1 }).max(1)))
+            .collect::<Vec<_>>();
+        let part = |part: usize| {
+            let mut pass = P::open(axes, &request, job)?;
+            pieces
+                .iter()
+                .skip(part)
+                .step_by(parts)
+                .try_for_each(|samples| job.check().and_then(|()| pass.push(samples)))?;
+            Ok(pass)
+        };
+        if parts == 1 {
+            return part(0);
+        }
+        let mut passes = (0..parts).into_par_iter().map(part).collect::<Result<Vec<_>>>()?;
+        let mut whole = passes.remove(0);
+        passes
+            .into_iter()
+            .try_for_each(|pass| pass.state().and_then(|(state, samples)| whole.merge(state, samples)))?;
+        Ok(whole)
+    }
+
+    /// The same for any pass, which is left as its driver sees it.
+    pub async fn accumulate(&self, mut request: Request) -> Result<Accumulator> {
+        if let Some((batches, job)) = &self.held {
+            let mut pass = request.accumulator(job);
+            return batches.iter().try_for_each(|samples| pass.push(samples)).map(|()| pass);
+        }
+        request.transform.clone_from(&self.transform);
+        self.exchange.lock().request = Some(request);
+        std::future::poll_fn(|_| self.exchange.lock().reply.take().map_or(Poll::Pending, Poll::Ready)).await
     }
 
     /// How many passes have been run, after the first.
     pub fn count(&self) -> u64 {
-        self.0.lock().count
+        self.exchange.lock().count
     }
 
     /// The pass that the estimator is waiting for.
     pub fn take_request(&self) -> Option<Request> {
-        self.0.lock().request.take()
+        self.exchange.lock().request.take()
     }
 
     pub fn reply(&self, pass: Result<Accumulator>) {
-        let mut exchange = self.0.lock();
+        let mut exchange = self.exchange.lock();
         exchange.count += u64::from(pass.is_ok());
         exchange.reply = Some(pass);
     }

@@ -1,16 +1,19 @@
 //! Tlasso (Sun, Wang, Liu and Cheng, "Non-convex statistical optimization for sparse tensor graphical model"): the
 //! flip-flop with a sparse factor in place of each inverse.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 
-use super::flip_flop::{FlipFlop, Iterate, Sampled, Update, diverged};
-use super::graph::{Criterion, ModeGraph};
+use super::em::{self, Expected};
+use super::flip_flop::{FlipFlop, Iterate, Sampled, Update, diagonal_roots, diverged};
+use super::graph::{Criterion, ModeGraph, differs_much};
 use super::sparse::{self, Choice, Factors, Family};
 use super::teralasso::Problem;
 use crate::linalg::{self, Matrix};
 use crate::model::whitener;
 use crate::options::Sparsity;
-use crate::{Axes, Job, Options, PathPoint, Penalty, Result};
+use crate::{Axes, Job, Model, Options, PathPoint, Penalty, Result};
 
 /// The other modes will move a factor again, so it is solved only to this share of the largest residual.
 const STEP_ACCURACY: f64 = 0.02;
@@ -23,8 +26,6 @@ const LINEAR: f64 = 0.1;
 const NEARLY_DONE: f64 = 3.0;
 /// Graphs are chosen from factors of this accuracy, so that neither `tol` nor the order of the rows changes them.
 const CHOICE_ACCURACY: f64 = 1e-4;
-/// A graph has settled once choosing it again changes no more than this share of its edges.
-const SETTLED_EDGES: f64 = 0.02;
 /// On real data a few edges near their price come and go for ever, and more sweeps than this predict no better.
 const CHOOSING_SWEEPS: usize = 4;
 
@@ -36,6 +37,8 @@ pub(crate) struct Sparse {
     factors: Vec<Matrix>,
     rule: Rule,
     tol: f64,
+    /// Whether it extrapolates its own steps.
+    extrapolates: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -56,8 +59,13 @@ pub(crate) async fn solve(
     job: &Job,
 ) -> Result<(Iterate<Sparse>, Choice)> {
     let factors = solver.first_roots().iter().map(whitener::square).collect();
-    let update =
-        Sparse { axes: sampled.axes.clone(), factors, rule: Rule::Chosen(Vec::new()), tol: options.tol };
+    let update = Sparse {
+        axes: sampled.axes.clone(),
+        factors,
+        rule: Rule::Chosen(Vec::new()),
+        tol: options.tol,
+        extrapolates: true,
+    };
     match options.penalty() {
         Penalty::Count => counted(solver, update, sampled, options, job).await,
         _ => penalised(solver, update, sampled, options, job).await,
@@ -79,7 +87,7 @@ async fn counted(
         .zip(&criteria)
         .map(|(&d, criterion)| ModeGraph::empty(d, criterion.clone()))
         .collect_vec();
-    let roots = sampled.diagonal_roots();
+    let roots = diagonal_roots(axes.shape(), &sampled.variances);
     (update.rule, update.factors) =
         (Rule::Choosing(graphs.clone()), roots.iter().map(whitener::square).collect());
     let mut iterate = solver.begin(update, Some(roots)).await?;
@@ -98,11 +106,12 @@ async fn counted(
     for &mode in modes.iter().cycle().take(steps) {
         solver.measure(&mut iterate, mode).await?;
         path.extend(path.is_empty().then(|| point(&iterate, &graphs)));
+        let before = iterate.update.factors[mode].clone();
         iterate.step(&[mode], job)?;
-        let before = std::mem::replace(&mut graphs[mode], iterate.update.graphs()[mode].clone());
+        graphs[mode] = iterate.update.graphs()[mode].clone();
         path.push(point(&iterate, &graphs));
         job.report_edges(graphs.iter().map(ModeGraph::edges).sum())?;
-        let changed = graphs[mode].distance(&before) as f64 > SETTLED_EDGES * before.edges() as f64;
+        let changed = differs_much(&before, &iterate.update.factors[mode]);
         settled = if changed || iterate.steps() <= modes.len() { 0 } else { settled + 1 };
         if settled == modes.len() || modes.len() == 1 {
             break;
@@ -224,7 +233,10 @@ impl Update for Sparse {
             Rule::Chosen(graphs) => {
                 let mut found = graphs[mode].refit(&problem, factor.clone(), tol, None, job)?;
                 // With two modes the second factor follows from the first, so that one's steps tell where both go.
-                if (graphs.len(), mode) == (2, 0) && (NEARLY_DONE * self.tol..LINEAR).contains(&largest) {
+                if self.extrapolates
+                    && (graphs.len(), mode) == (2, 0)
+                    && (NEARLY_DONE * self.tol..LINEAR).contains(&largest)
+                {
                     graphs[mode].extrapolate(&problem, &factor, &mut found, &deviations)?;
                 }
                 found
@@ -238,5 +250,105 @@ impl Update for Sparse {
 
     fn factors(&self, _: &[Matrix]) -> Vec<Matrix> {
         self.factors.clone()
+    }
+}
+
+/// The same estimator, on statistics that change with the model.
+#[derive(Debug, Clone)]
+pub(crate) struct Expecting {
+    options: Arc<Options>,
+    /// `None` until a graph or a penalty has been chosen.
+    rule: Option<Rule>,
+    pub choice: Choice,
+    /// The factors at the last choice, and −log det Ω / p at the first.
+    before: Vec<Matrix>,
+    baseline: Option<f64>,
+}
+
+impl Expecting {
+    pub fn new(options: &Arc<Options>) -> Self {
+        Self {
+            options: Arc::clone(options),
+            rule: None,
+            choice: Choice::default(),
+            before: Vec::new(),
+            baseline: None,
+        }
+    }
+}
+
+impl em::Rule for Expecting {
+    type Update = Sparse;
+
+    fn reconsider(&mut self, model: &Model, expected: &Expected, job: &Job) -> Result<()> {
+        let (axes, shape, penalty, is_first) =
+            (model.axes(), model.shape(), self.options.penalty(), self.rule.is_none());
+        let independence = vec![1.0; shape.order()];
+        self.before = model.dense_factors();
+        if penalty == Penalty::Count {
+            let criteria =
+                Criterion::of_modes(shape, expected.n, &expected.centring, &independence, &self.options)?;
+            let (edges, loss) = (model.edge_counts(), -model.mean_log_eigenvalue()?);
+            let gain = expected.n as f64 * shape.cells() as f64 * (loss - *self.baseline.get_or_insert(loss));
+            self.choice.path.push(PathPoint {
+                rho: Vec::new(),
+                score: gain + Criterion::total(&criteria, &edges),
+                edges,
+            });
+            let mut graphs = shape
+                .sizes()
+                .iter()
+                .zip(criteria)
+                .map(|(&d, criterion)| ModeGraph::empty(d, criterion))
+                .collect_vec();
+            graphs.iter_mut().for_each(|graph| graph.is_chosen = !is_first);
+            self.rule = Some(Rule::Choosing(graphs));
+            return Ok(());
+        }
+        match &self.options.sparsity {
+            Sparsity::Rho(rho) => self.choice.rho = rho.expand("rho", shape)?,
+            _ if is_first => self.choice.rho = sparse::unit_penalties(shape, expected.n),
+            _ => {
+                let roots = model.roots()?.roots().iter().enumerate();
+                let grams =
+                    roots.map(|(mode, root)| whitener::unwhitened(&expected.gram(mode), root)).collect_vec();
+                let family = Family::of_correlations(axes, expected.n, &grams, &independence, penalty)?;
+                self.choice = family.choose(&self.options.unlimited(), job)?.0;
+            }
+        }
+        // A concave penalty starts from the lasso's solution.
+        self.rule =
+            Some(Rule::Penalised(if is_first { Penalty::Lasso } else { penalty }, self.choice.rho.clone()));
+        Ok(())
+    }
+
+    fn update(&self, model: &Model, _: &Expected) -> Result<Sparse> {
+        let rule = self
+            .rule
+            .clone()
+            .unwrap_or_else(|| Rule::Penalised(Penalty::Lasso, vec![0.0; model.shape().order()]));
+        // Extrapolation works on the difference of two steps, so each must be well within the tolerance.
+        let tol = STEP_ACCURACY * self.options.tol;
+        Ok(Sparse {
+            axes: model.axes().clone(),
+            factors: model.dense_factors(),
+            rule,
+            tol,
+            extrapolates: false,
+        })
+    }
+
+    fn conclude(&mut self, Sparse { factors, rule, .. }: Sparse) -> bool {
+        let before = std::mem::take(&mut self.before);
+        let is_first = before.iter().all(|factor| linalg::edge_count(factor) == 0)
+            && self.baseline.is_none_or(|_| self.choice.path.len() == 1);
+        self.rule = Some(match rule {
+            Rule::Choosing(graphs) => {
+                self.choice.note = graphs.iter().find_map(|graph| graph.note.clone());
+                Rule::Chosen(graphs)
+            }
+            other => other,
+        });
+        is_first || before.iter().zip(&factors).any(|(before, after)| differs_much(before, after))
     }
 }

@@ -212,7 +212,7 @@ fn input_without_a_unique_estimate_is_refused_until_it_is_shrunk() {
         let problem =
             fit_in_parts(Method::FlipFlop, &samples, &Options::default(), 3, 7, 1 << 30).model.unwrap_err();
         assert!(
-            problem.contains(cause) && problem.contains("shrinkage") && problem.contains("teralasso"),
+            problem.contains(cause) && problem.contains("shrinkage") && problem.contains("tlasso"),
             "{problem}"
         );
         assert!(fit(&samples, json!({"shrinkage": 0.1})).converged, "{cause}");

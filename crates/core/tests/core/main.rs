@@ -4,6 +4,7 @@ mod dense;
 mod flip_flop;
 mod grams;
 mod graphs;
+mod messy;
 mod models;
 mod rank;
 mod sparse;

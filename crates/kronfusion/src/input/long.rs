@@ -13,12 +13,12 @@ use datafusion::prelude::{DataFrame, ident};
 use futures::future::try_join_all;
 use itertools::Itertools;
 use kronfusion_arrow::{Hints, is_number};
-use kronfusion_core::{Axes, Message, Part, Shape, message};
+use kronfusion_core::{Axes, Message, Missing, Part, Shape, message};
 use kronfusion_udfs::execution::{self, OrFail, fail};
 use kronfusion_udfs::expr_fn;
 use serde_json::json;
 
-use super::{Input, Selected, Table, choice};
+use super::{Input, Selected, Spread, Table, choice};
 
 /// The most values in an index column. No solver could take a mode of this size.
 const MOST_INDICES: usize = 1 << 20;
@@ -72,10 +72,16 @@ pub(super) async fn select(
 
     // Samples of different groups may have the same name.
     let group_by = keys.iter().chain(samples.iter().map(|field| field.name())).unique().map(ident).collect();
-    let checked = execution::finite(ident(value.name()), input.allow_missing);
+    let checked = execution::finite(ident(value.name()), input.missing != Missing::Error);
     let axes = Axes::from(shape.clone()).with_names(Some(names.clone().into()));
     let axes = axes.and_then(|axes| axes.with_labels(Some(labels.clone().into()))).or_fail()?;
-    let cells = execution::labelled_tensor_agg(checked, indices, shape.sizes(), Some(&axes));
+    let cells = execution::labelled_tensor_agg(
+        checked,
+        indices,
+        shape.sizes(),
+        Some(&axes),
+        (input.missing != Missing::Error).then_some(f64::NAN),
+    );
     Ok(Selected {
         frame: frame.aggregate(group_by, vec![cells.alias(value.name())])?,
         samples: expr_fn::tensor(
@@ -85,6 +91,7 @@ pub(super) async fn select(
         ),
         keys: keys.iter().map(ident).collect(),
         sources: vec![value.name().clone()],
+        spread: Spread::over(names.into_iter().zip(levels).collect(), vec![value.name().clone()], Some(axes)),
     })
 }
 

@@ -4,6 +4,7 @@
 
 mod choice;
 mod long;
+mod spread;
 mod wide;
 
 use std::fmt;
@@ -18,10 +19,11 @@ use datafusion::prelude::{DataFrame, SessionContext, ident};
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Order};
-use kronfusion_core::{Grams, Part, message};
+use kronfusion_core::{Grams, Missing, Part, message};
 use kronfusion_udfs::execution::fail;
 use kronfusion_udfs::{Failure, expr_fn};
 use serde_json::json;
+pub(crate) use spread::Spread;
 use wide::Stacked;
 
 use crate::sources::Source;
@@ -111,8 +113,8 @@ pub struct Input {
     pub filter: Option<String>,
     /// Columns to keep beside the samples of a long table, and never to take for samples.
     pub keys: Vec<String>,
-    /// Whether a NaN or a null cell of a long table is left for the estimator to drop.
-    pub allow_missing: bool,
+    /// What the job does with a missing cell. Unless that is an error, an absent row of a long table is one.
+    pub missing: Missing,
 }
 
 /// The rows that an [`Input`] describes.
@@ -126,6 +128,8 @@ pub struct Selected {
     pub keys: Vec<Expr>,
     /// The columns of the frame that the samples are made from.
     pub sources: Vec<String>,
+    /// How the cells of a sample lie in the table.
+    pub(crate) spread: Spread,
 }
 
 impl Input {
@@ -161,7 +165,15 @@ impl Input {
         let samples = self.shaped(values, &field).map_err(|error| {
             Failure::carry(DataFusionError::Plan, error.map(|message| message.after(format!("{table}, "))))
         })?;
-        Ok(Selected { frame, samples, keys, sources })
+        let spread = match (&self.columns, sources.split_last()) {
+            (Columns::Wide(_), Some((_, cells))) => Spread::over(
+                Vec::new(),
+                cells.to_vec(),
+                Layout::new(&field, Hints::default()).and_then(|layout| layout.axes()).ok().flatten(),
+            ),
+            _ => Spread::whole(&sources[0]),
+        };
+        Ok(Selected { frame, samples, keys, sources, spread })
     }
 
     /// The values with their hints applied.

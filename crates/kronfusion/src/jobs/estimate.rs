@@ -39,7 +39,7 @@ pub async fn estimate(
     if let Some(subsampling) = source.subsampling() {
         ctx.state_ref().write().config_mut().set_extension(Arc::new(subsampling));
     }
-    let Selected { mut frame, samples, keys, sources } =
+    let Selected { mut frame, samples, keys, sources, .. } =
         input.select(ctx, &Table::of(source, false)?).await?;
     let mut arguments = vec![samples];
     if let Some(models) = start {

@@ -10,7 +10,7 @@ pub use estimate::estimate;
 use kronfusion_core::{Part, Wording, message};
 use kronfusion_udfs::Failure;
 pub use models::{ModelFile, Models};
-pub use score::{Gaps, Scoring};
+pub use score::{Gaps, Numbers, PerSample, Scoring};
 pub use sql::{execute, register_table};
 
 /// The cause and the cure of an error in the words of a front end, without the layers that it has passed through.

@@ -86,6 +86,8 @@ pub struct Models {
     pub files: Vec<Address>,
     /// The axes of the first model.
     pub(super) axes: Axes,
+    /// Whether it was fitted with gaps.
+    pub(super) takes_gaps: bool,
     /// The keys and then the model, which is null for a group that has none.
     table: RecordBatch,
 }
@@ -93,9 +95,9 @@ pub struct Models {
 impl Models {
     /// A model that is in memory.
     pub fn one(model: Model) -> Result<Self> {
-        let axes = model.axes().clone();
+        let (axes, takes_gaps) = (model.axes().clone(), model.takes_gaps());
         let table = RecordBatch::try_from_iter([(MODEL, Bytes::array(vec![Some(pack_model(Ok(model))?)]))])?;
-        Ok(Self { name: "the model".into(), keys: Vec::new(), files: Vec::new(), axes, table })
+        Ok(Self { name: "the model".into(), keys: Vec::new(), files: Vec::new(), axes, takes_gaps, table })
     }
 
     /// The models of a file, whose other columns are their keys.
@@ -110,7 +112,7 @@ impl Models {
             let models = batch.remove_column(at);
             let mut pack = |row: usize| match fit(path, &models, row)?.map(|fit| fit.model) {
                 Some(Ok(model)) => {
-                    axes.get_or_insert_with(|| model.axes().clone());
+                    axes.get_or_insert_with(|| (model.axes().clone(), model.takes_gaps()));
                     pack_model(Ok(model)).map(Some)
                 }
                 none => {
@@ -125,7 +127,7 @@ impl Models {
                 columns.map(|(name, values)| (name, values, true)),
             )?);
         }
-        let Some(axes) = axes else {
+        let Some((axes, takes_gaps)) = axes else {
             let only =
                 problem.map(|problem| format!(", only the problem that {problem}")).unwrap_or_default();
             return exec_err!("{path}: it has no model{only}");
@@ -135,7 +137,7 @@ impl Models {
         if table.num_rows() > 1 && (keys.is_empty() || distinct()?.count().await? < table.num_rows()) {
             return exec_err!("{path}: it has several models, and its other columns do not tell them apart");
         }
-        Ok(Self { name: path.into(), keys, files, axes, table })
+        Ok(Self { name: path.into(), keys, files, axes, takes_gaps, table })
     }
 
     pub(super) fn is_one(&self) -> bool {

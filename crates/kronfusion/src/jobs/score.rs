@@ -1,10 +1,10 @@
 //! A result for each sample under its model, in the order of the samples.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use datafusion::arrow::datatypes::{Field, Float64Type, Schema, UInt64Type};
+use datafusion::arrow::datatypes::{DataType, Float64Type, Schema, SchemaRef, UInt64Type};
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
@@ -22,7 +22,7 @@ use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::Models;
-use crate::input::{Input, Selected, Table};
+use crate::input::{Input, Selected, Spread, Table};
 use crate::keys::describe_key;
 use crate::sources::Source;
 use crate::table::ROW_NUMBER;
@@ -32,7 +32,30 @@ const SCORES: [&str; 2] = ["log_likelihood", "mahalanobis"];
 const RESULT: &str = "kronfusion result";
 const MATCHED: &str = "kronfusion matched";
 
-/// The samples that got no score.
+/// What a table has for each sample, beside its other columns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PerSample {
+    /// Its log-likelihood and its Mahalanobis distance.
+    Scores,
+    /// The sample itself with its gaps filled in, in the rows and columns that it came in.
+    Filled,
+}
+
+/// What an array has for each sample.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Numbers {
+    /// One number.
+    LogLikelihood,
+    /// One number.
+    Mahalanobis,
+    /// Its cells, whitened.
+    Whitened,
+    /// Its cells, with the gaps filled in.
+    Filled,
+}
+
+/// The samples that got no result.
 #[derive(Debug, Default)]
 pub struct Gaps {
     /// The key of each group that has samples and no model.
@@ -52,6 +75,9 @@ pub struct Scoring<'a> {
     options: Value,
     /// The columns that the samples are made from.
     sources: Vec<String>,
+    spread: Spread,
+    /// The columns of the table.
+    schema: SchemaRef,
     /// All other columns that can be read.
     others: Vec<String>,
     /// Those of them that choose the model.
@@ -75,7 +101,8 @@ impl<'a> Scoring<'a> {
         // The model of one group is for that group alone, unless the samples do not say which they are in.
         input.keys =
             models.keys.iter().filter(|key| !models.is_one() || table.has_column(key)).cloned().collect();
-        let Selected { frame, samples, keys, sources } = input.select(ctx, &table).await?;
+        input.missing = parsed.missing_under(models.takes_gaps);
+        let Selected { frame, samples, keys, sources, spread } = input.select(ctx, &table).await?;
 
         let field = samples.to_field(frame.schema())?.1;
         let axes = Layout::new(&field, Hints::default()).and_then(|layout| layout.axes()).ok().flatten();
@@ -85,8 +112,7 @@ impl<'a> Scoring<'a> {
             .filter(|_| !labelled && options.get("labels").is_none_or(Value::is_null));
 
         let unreadable = source.faults().iter().map(|(column, _)| column);
-        let left_out: HashSet<_> =
-            sources.iter().chain(unreadable).map(String::as_str).chain(SCORES).collect();
+        let left_out: HashSet<_> = sources.iter().chain(unreadable).map(String::as_str).collect();
         let names = frame.schema().fields().iter().map(|field| field.name().clone());
         let (numbers, others): (Vec<_>, _) =
             names.filter(|name| !left_out.contains(name.as_str())).partition(|name| name == ROW_NUMBER);
@@ -102,6 +128,8 @@ impl<'a> Scoring<'a> {
             axes,
             options,
             sources,
+            spread,
+            schema: table.provider.schema(),
             others,
             keys: key_names,
             numbered,
@@ -113,41 +141,80 @@ impl<'a> Scoring<'a> {
         if self.numbered { vec![ident(ROW_NUMBER)] } else { self.others.iter().map(ident).collect() }
     }
 
-    /// The other columns of each sample, and then its scores. The gaps are complete when the stream has ended.
-    pub async fn table(self) -> Result<(SendableRecordBatchStream, Arc<Mutex<Gaps>>)> {
-        let (order, count) = (self.order(), self.others.len());
-        let matched = if self.keys.is_empty() { lit(true) } else { self.model.clone().is_not_null() };
-        let results = [scores(self.samples, self.model, self.options).alias(RESULT), matched.alias(MATCHED)];
-        let numbers = self.numbered.then(|| ident(ROW_NUMBER));
-        let columns = self.others.iter().map(ident).chain(results).chain(numbers).collect_vec();
-        // Anything that the plan computed after the sort would be shared out between threads, and lose the order.
-        let sorted = self.frame.select(columns)?.sort_by(order)?.execute_stream().await?;
-
-        let float = |name| Arc::new(Field::new(name, datafusion::arrow::datatypes::DataType::Float64, true));
-        let fields = sorted.schema().fields()[..count].iter().cloned().chain(SCORES.map(float)).collect_vec();
-        let (schema, gaps) = (Arc::new(Schema::new(fields)), Arc::<Mutex<Gaps>>::default());
-        let keys: Vec<_> = self.keys.iter().filter_map(|key| schema.index_of(key).ok()).collect();
-        let (own, found) = (Arc::clone(&schema), Arc::clone(&gaps));
-        let batches = sorted.map(move |batch| {
-            let (batch, mut found) = (batch?, found.lock());
-            let (scores, matched) = (batch[RESULT].as_struct().columns(), batch[MATCHED].as_boolean());
-            let (keys, unmatched) = (batch.project(&keys)?, !matched.values());
-            found.groups.extend(unmatched.set_indices().map(|row| describe_key(&keys, row)));
-            found.samples += scores[0].null_count() - matched.false_count();
-            Ok(RecordBatch::try_new(Arc::clone(&own), [&batch.columns()[..count], scores].concat())?)
-        });
-        Ok((Box::pin(RecordBatchStreamAdapter::new(schema, batches)), gaps))
+    /// Tensors as a column of a fixed shape: their own if that is known, and otherwise the model's.
+    fn fixed(&self, tensors: Expr) -> Result<Expr> {
+        let is_fixed = matches!(tensors.get_type(self.frame.schema())?, DataType::FixedSizeList(..));
+        Ok(if is_fixed { tensors } else { expr_fn::tensor(tensors, self.axes.shape().sizes(), json!({})) })
     }
 
-    /// The whitened cells or else the log-likelihood of each sample, and NaN for one that is null or was dropped.
-    pub async fn values(self, whiten: bool) -> Result<Vec<f64>> {
-        let (order, shape) = (self.order(), self.axes.shape());
-        let (result, width) = match whiten {
-            true => {
-                let whitened = expr_fn::whiten(self.samples, self.model, self.options);
-                (expr_fn::tensor(whitened, shape.sizes(), json!({})), shape.cells())
+    /// The other columns of each sample, and what is `wanted` of it. The gaps are complete when the stream has ended.
+    pub async fn table(mut self, wanted: PerSample) -> Result<(SendableRecordBatchStream, Arc<Mutex<Gaps>>)> {
+        let (samples, model, options) = (self.samples.clone(), self.model.clone(), self.options.clone());
+        let result = match wanted {
+            PerSample::Scores => scores(samples, model, options),
+            PerSample::Filled => self.fixed(expr_fn::impute(samples, model, options))?,
+        };
+        self.others.retain(|name| wanted != PerSample::Scores || !SCORES.contains(&name.as_str()));
+        let (order, count) = (self.order(), self.others.len());
+        let matched = if self.keys.is_empty() { lit(true) } else { self.model.is_not_null() };
+        let numbers = self.numbered.then(|| ident(ROW_NUMBER));
+        let columns = self
+            .others
+            .iter()
+            .map(ident)
+            .chain([result.alias(RESULT), matched.alias(MATCHED)])
+            .chain(numbers);
+        // Anything that the plan computed after the sort would be shared out between threads, and lose the order.
+        let sorted = self.frame.select(columns.collect_vec())?.sort_by(order)?.execute_stream().await?;
+
+        let keys: Vec<_> = self.keys.iter().filter_map(|key| sorted.schema().index_of(key).ok()).collect();
+        let (gaps, shape) = (Arc::<Mutex<Gaps>>::default(), self.axes.shape().clone());
+        let places: HashMap<_, _> =
+            self.schema.fields().iter().map(|field| field.name().clone()).zip(0..).collect();
+        let (found, spread) = (Arc::clone(&gaps), self.spread);
+        let convert = move |batch: RecordBatch| {
+            let mut columns = batch
+                .schema_ref()
+                .fields()
+                .iter()
+                .cloned()
+                .zip(batch.columns().iter().cloned())
+                .collect_vec();
+            let (result, matched) = (columns.split_off(count).remove(0), batch[MATCHED].as_boolean());
+            let nulls = result.1.as_struct_opt().map_or(&result.1, |scores| scores.column(0)).null_count();
+            let (keys, unmatched, mut found) = (batch.project(&keys)?, !matched.values(), found.lock());
+            found.groups.extend(unmatched.set_indices().map(|row| describe_key(&keys, row)));
+            found.samples += nulls - matched.false_count();
+            if let Some(scores) = result.1.as_struct_opt() {
+                columns.extend(scores.fields().iter().cloned().zip(scores.columns().iter().cloned()));
+            } else {
+                columns = spread.apply(columns, result, &shape)?;
+                columns.sort_by_key(|(field, _)| places.get(field.name()).copied().unwrap_or(usize::MAX));
             }
-            false => (expr_fn::log_likelihood(self.samples, self.model, self.options), 1),
+            let (fields, columns): (Vec<_>, _) = columns.into_iter().unzip();
+            Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+        };
+        let schema = convert(RecordBatch::new_empty(sorted.schema()))?.schema();
+        Ok((
+            Box::pin(RecordBatchStreamAdapter::new(
+                schema,
+                sorted.map(move |batch| batch.and_then(&convert)),
+            )),
+            gaps,
+        ))
+    }
+
+    /// The `wanted` numbers of each sample, and NaN for one that is null or was dropped.
+    pub async fn values(self, wanted: Numbers) -> Result<Vec<f64>> {
+        let (order, cells) = (self.order(), self.axes.shape().cells());
+        let of = |function: fn(Expr, Expr, Value) -> Expr| {
+            function(self.samples.clone(), self.model.clone(), self.options.clone())
+        };
+        let (result, width) = match wanted {
+            Numbers::LogLikelihood => (of(expr_fn::log_likelihood), 1),
+            Numbers::Mahalanobis => (of(expr_fn::mahalanobis), 1),
+            Numbers::Whitened => (self.fixed(of(expr_fn::whiten))?, cells),
+            Numbers::Filled => (self.fixed(of(expr_fn::impute))?, cells),
         };
         let frame = self.frame.select([vec![result.alias(RESULT)], order.clone()].concat())?;
         let batches = if self.numbered { frame } else { frame.sort_by(order)? }.collect().await;

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::exec_err;
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, CaseExpr};
@@ -15,8 +14,9 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
+use kronfusion_core::Message;
 use kronfusion_udfs::Failure;
-use kronfusion_udfs::execution::{TensorAgg, split};
+use kronfusion_udfs::execution::{TensorAgg, fail, split};
 
 use super::calls::{has_expression, with_results};
 use super::wrapper::{Behaviour, Rows, Wrapper};
@@ -107,7 +107,11 @@ impl NameGroups {
             if let Some((row, Some(fault))) = faults.as_string::<i32>().iter().find_position(Option::is_some)
             {
                 let key = describe_key(&batch.project(&(0..self.keys).collect_vec())?, row);
-                return exec_err!("{} {fault}", format!("the sample {key}").trim_end());
+                let fault: Message = serde_json::from_str(fault).unwrap_or_default();
+                return fail(
+                    DataFusionError::Execution,
+                    fault.after(format!("{} ", format!("the sample {key}").trim_end())),
+                );
             }
             columns[at] = Arc::clone(tensors);
         }

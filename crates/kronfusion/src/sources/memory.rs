@@ -15,7 +15,6 @@ use datafusion::physical_plan::streaming::PartitionStream;
 use futures::stream;
 use itertools::Itertools;
 use kronfusion_arrow::{Conversion, Layout, settled};
-use kronfusion_core::Missing;
 use kronfusion_udfs::Failure;
 use kronfusion_udfs::execution::{OrFail, Subsampling, to_datafusion};
 
@@ -141,10 +140,9 @@ impl Source for Memory {
             };
             let (at, field) = self.schema.column_with_name(column)?;
             let layout = Layout::new(field, input.hints.clone()).ok()?;
-            let missing = if input.allow_missing { Missing::Drop } else { Missing::Error };
             self.batches.iter().find_map(|rows| {
                 let tensors = layout.read(&(self.read)(rows.clone()).ok()?[at]);
-                let fault = tensors.and_then(|mut tensors| tensors.keep_complete(missing)).err()?;
+                let fault = tensors.and_then(|mut tensors| tensors.keep_usable(input.missing)).err()?;
                 let kronfusion_arrow::Error::Sample { row, .. } = fault else { return None };
                 let place = format!("{self}, row {} (counting from 0), ", rows.start + row);
                 Some(to_datafusion(fault.in_column(column).into_cause().map(|message| message.after(place))))

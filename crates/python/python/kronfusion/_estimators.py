@@ -21,7 +21,9 @@ from kronfusion._sql import sql
 
 Array = NDArray[np.float64]
 Mean = Literal["cell", "grand", "zero"] | int | Sequence[int] | None
-Missing = Literal["error", "drop"]
+Missing = Literal["error", "drop", "em"] | None
+Tails = float | Literal["auto"] | None
+Transform = Literal["none", "standardize", "normal_scores"] | None
 
 
 class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -44,6 +46,20 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     _labelled_by_hand: bool = False
     mean: Mean
     missing: Missing
+    # An estimator that release 0.1.0 pickled has none of these of its own.
+    missing_value: float | None = None
+    tails: Tails = None
+    _transform: Transform = None
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters. That named `transform` is kept apart from the method of the same name."""
+        return dict(super().get_params(deep)) | {"transform": self._transform}
+
+    def set_params(self, **params: Any) -> Self:
+        """Changes parameters."""
+        self._transform = params.pop("transform", self._transform)
+        super().set_params(**params)
+        return self
 
     def fit(
         self,
@@ -74,15 +90,19 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def score_samples(self, X: Samples, *, labels: Labels | None = None, **options: Unpack[Reading]) -> Array:
         """The log-likelihood of each sample. Its indices are matched to the model's by their labels, or by `labels`."""
-        return self._apply(X, labels, options, whiten=False)
+        return self._apply(X, labels, options, "log_likelihood")
 
     def score(self, X: Samples, y: object = None, *, labels: Labels | None = None, **options: Unpack[Reading]) -> float:
         """The mean log-likelihood of the samples. `y` is not used."""
-        return float(np.nanmean(self._apply(X, labels, options, whiten=False)))
+        return float(np.nanmean(self._apply(X, labels, options, "log_likelihood")))
 
     def transform(self, X: Samples, *, labels: Labels | None = None, **options: Unpack[Reading]) -> Array:
         """The samples whitened by the symmetric root of the precision, in shape (n, d_1, …, d_L)."""
-        return self._apply(X, labels, options, whiten=True).reshape(-1, *self.shape_)
+        return self._apply(X, labels, options, "whitened").reshape(-1, *self.shape_)
+
+    def impute(self, X: Samples, *, labels: Labels | None = None, **options: Unpack[Reading]) -> Array:
+        """The samples with each missing cell at its mean, given the others, in shape (n, d_1, …, d_L)."""
+        return self._apply(X, labels, options, "filled").reshape(-1, *self.shape_)
 
     def fit_transform(self, X: Samples, y: object = None, **options: Any) -> Array:
         """Fits the samples, and whitens them."""
@@ -122,7 +142,9 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         estimator = named.get(stored["method"].as_py(), TeraLasso if stored["kind"].as_py() == "sum" else FlipFlop)()
         if not isinstance(estimator, cls):
             raise ValueError(f"{path} has a {type(estimator).__name__} model; read it with kronfusion.load")
-        settings = {name: stored[name].as_py() for name in ("penalty", "rho", "shrinkage") if stored[name].is_valid}
+        names = ("penalty", "rho", "shrinkage", "tails", "transform")
+        settings = {name: stored[name].as_py() for name in names if stored[name].is_valid}
+        settings |= {"missing": "em"} if stored["missing_cells"].is_valid else {}
         mean = stored["centring"].as_py()
         settings["mean"] = [int(mode) - 1 for mode in mean.split(",")] if mean and mean[0].isdigit() else mean
         estimator.set_params(**{name: value for name, value in settings.items() if name in estimator.get_params()})
@@ -195,7 +217,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array, tags.input_tags.allow_nan = True, self.missing == "drop"
+        tags.input_tags.three_d_array, tags.input_tags.allow_nan = True, self.missing in ("drop", "em")
         return tags
 
     def _repr_html_inner(self) -> str:
@@ -215,10 +237,11 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _model(self) -> _native.Model:
         return _native.Model(self.model_[0].chunk(0))
 
-    def _apply(self, samples: Samples, labels: Labels | None, options: Reading, whiten: bool) -> Array:
-        model, settings = self._model(), _json({"missing": self.missing, "labels": _inputs.texts(labels)})
+    def _apply(self, samples: Samples, labels: Labels | None, options: Reading, wanted: str) -> Array:
+        given = {"missing": self.missing, "missing_value": self.missing_value, "labels": _inputs.texts(labels)}
+        model, settings = self._model(), _json(given | ({"missing": "em"} if wanted == "filled" else {}))
         with _inputs.session(options, Reading) as session:
-            values, note = session.score(_inputs.source(samples), _inputs.layout(options), model, whiten, settings)
+            values, note = session.score(_inputs.source(samples), _inputs.layout(options), model, wanted, settings)
         if note and not self._labelled_by_hand:
             warnings.warn(note, stacklevel=3)
         return values
@@ -239,16 +262,20 @@ class FlipFlop(Estimator):
 
     def __init__(
         self,
-        shrinkage: float = 0.0,
+        shrinkage: float | Literal["auto"] = 0.0,
         *,
         mean: Mean = None,
         missing: Missing = "error",
+        missing_value: float | None = None,
+        tails: Tails = None,
+        transform: Transform = None,
         tol: float = 1e-6,
         max_iterations: int | None = None,
         updates: Literal["cyclic", "greedy"] | None = None,
     ) -> None:
         self.shrinkage, self.mean, self.missing = shrinkage, mean, missing
         self.tol, self.max_iterations, self.updates = tol, max_iterations, updates
+        self.missing_value, self.tails, self._transform = missing_value, tails, transform
 
 
 class _Sparse(Estimator):
@@ -263,6 +290,9 @@ class _Sparse(Estimator):
         penalty: Literal["count", "lasso", "scad", "mcp"] | None = None,
         mean: Mean = None,
         missing: Missing = "error",
+        missing_value: float | None = None,
+        tails: Tails = None,
+        transform: Transform = None,
         tol: float = 1e-6,
         max_iterations: int | None = None,
     ) -> None:
@@ -273,6 +303,7 @@ class _Sparse(Estimator):
         """
         self.rho, self.n_edges, self.mean, self.missing = rho, n_edges, mean, missing
         self.penalty, self.tol, self.max_iterations = penalty, tol, max_iterations
+        self.missing_value, self.tails, self._transform = missing_value, tails, transform
 
     @property
     def rho_(self) -> list[float]:
@@ -290,6 +321,10 @@ class Gemini(_Sparse):
     """A sparse Kronecker product model, from one scan. `rho` is on the scale of correlations."""
 
     _method = "gemini"
+
+    @classmethod
+    def _get_param_names(cls) -> list[str]:
+        return [name for name in super()._get_param_names() if name != "tails"]
 
 
 class Tlasso(_Sparse):

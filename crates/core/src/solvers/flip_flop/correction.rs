@@ -56,7 +56,7 @@ pub(super) async fn correct_defects<U: Update>(
     }
 }
 
-async fn solve_corrected<U: Update>(
+pub(super) async fn solve_corrected<U: Update>(
     iterate: &mut Iterate<U>,
     corrected: Option<Corrected>,
     job: &Job,

@@ -11,7 +11,7 @@ use crate::{Axes, Error, Message, Part, Result, Shape, grid, message};
 
 /// What gives an estimate where the likelihood has no maximum.
 pub(super) fn cures() -> Message {
-    message!["set ", Part::setting("shrinkage"), " above 0, or use ", Part::Estimator("teralasso".into())]
+    message!["use ", Part::set("shrinkage", "auto"), " or ", Part::Estimator("tlasso".into())]
 }
 
 /// The error of a step whose partial trace is singular, although the first ones were not.
@@ -70,7 +70,7 @@ fn closest_pair(shape: &Shape) -> Option<(usize, usize, usize)> {
 }
 
 /// Whether `n` samples have one estimate, once they are centred.
-pub(super) fn is_enough(shape: &Shape, n: u64) -> bool {
+pub(crate) fn is_enough(shape: &Shape, n: u64) -> bool {
     n >= 2 && generic(shape, n - 1) == Generic::Unique
 }
 
@@ -91,7 +91,7 @@ pub(super) fn check_count(axes: &Axes, n: u64, independent: u64) -> Result<()> {
     let counted =
         if independent == n { String::new() } else { format!(" ({independent} independent, once centred)") };
     let mut message = message![
-        format!("{cause}: n = {n}{counted} is too few samples for "); format!("add at least {} more, ", enough - independent)
+        format!("{cause}: n = {n}{counted} is too few samples for "); format!("add at least {} more, or ", enough - independent)
     ];
     message.cause.extend(modes.into_iter().chain([format!(" of shape {shape}").into()]));
     Err(Error::NoEstimate(message.or(cures())))
@@ -209,12 +209,12 @@ impl Noise {
             if !constant.is_empty() {
                 let cause = message![
                     "no estimate exists: ", axes.indices(mode, &constant), " is constant, to the precision of the input";
-                    "leave it out"
+                    "leave it out with ", Part::setting("omit")
                 ];
                 let shrink = message![
-                    ", or set ",
-                    Part::setting("shrinkage"),
-                    " above 0 (",
+                    ", or use ",
+                    Part::set("shrinkage", "auto"),
+                    " (",
                     Part::Estimator("teralasso".into()),
                     " cannot fit it either)"
                 ];
@@ -226,7 +226,7 @@ impl Noise {
                 let cause = message![
                     "no maximum-likelihood estimate exists: ", axes.indices(mode, &dependent_indices(gram, &noise)?),
                     " are linearly dependent, to the precision of the input";
-                    "leave out what is redundant, "
+                    "leave out what is redundant with ", Part::setting("omit"), ", or "
                 ];
                 return Err(Error::NoEstimate(cause.or(cures())));
             }

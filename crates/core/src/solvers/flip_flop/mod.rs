@@ -13,6 +13,7 @@ mod inverse;
 mod iterate;
 mod preparation;
 mod rounding;
+mod shrinkage;
 mod subspace;
 mod sweeps;
 mod traces;
@@ -20,14 +21,16 @@ mod traces;
 use std::sync::Arc;
 
 use correction::correct_defects;
-pub(crate) use existence::diverged;
-use held::Held;
-pub(crate) use inverse::Inverse;
+pub(crate) use existence::{diverged, is_enough};
+use held::Corrected;
+pub(crate) use held::Held;
+pub(crate) use inverse::{Inverse, Shrinkage};
 pub(crate) use iterate::{Iterate, Update};
 use itertools::Itertools;
 use preparation::Preparation;
-pub(crate) use preparation::Sampled;
-use subspace::Subspace;
+pub(crate) use preparation::{Sampled, diagonal_roots};
+pub(crate) use shrinkage::choose_shrinkage;
+pub(crate) use subspace::Subspace;
 use sweeps::{Limits, Order, sweep};
 use traces::{Scanned, Traces};
 
@@ -68,6 +71,13 @@ enum Route {
     Correction(Option<Held>),
 }
 
+/// What kind of factors are wanted, which decides what the samples must be like.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Demand {
+    Dense { shrinkage: f64 },
+    Sparse,
+}
+
 /// One run of the solver.
 pub(crate) struct FlipFlop<'a> {
     sampled: &'a Sampled,
@@ -80,15 +90,18 @@ pub(crate) struct FlipFlop<'a> {
 }
 
 impl<'a> FlipFlop<'a> {
-    /// Fails if an estimator that `needs_full_rank` has too few samples.
+    /// Fails if the samples are too few for a dense model.
     pub fn new(
         sampled: &'a Sampled,
         options: &'a Options,
         scans: &'a Scans,
         job: &'a Job,
-        needs_full_rank: bool,
+        demand: Demand,
     ) -> Result<Self> {
-        let preparation = sampled.prepare(options.shrinkage, needs_full_rank)?;
+        let preparation = match demand {
+            Demand::Dense { shrinkage } => sampled.prepare(shrinkage, true),
+            Demand::Sparse => sampled.prepare(0.0, false),
+        }?;
         let (samples, route) = (Traces::Held(sampled.kept.clone()), Route::Sweeps);
         Ok(Self { sampled, options, scans, job, preparation, samples, route })
     }
@@ -133,6 +146,14 @@ impl<'a> FlipFlop<'a> {
             .await?;
         iterate.roots = start.unwrap_or(iterate.roots);
         Ok(iterate)
+    }
+
+    /// Fails if the samples that were kept have a constant index, or dependent ones where that is a fault.
+    pub async fn check(mut self) -> Result<()> {
+        self.preparation
+            .first_step(self.inverse(), &mut self.samples, self.sampled, false, self.job)
+            .await
+            .map(drop)
     }
 
     /// The samples in the coordinates of the subspace that they fill, if some mode has lower rank.
@@ -276,13 +297,13 @@ impl<'a> FlipFlop<'a> {
                 let least = residual.min(rounding / SUSPECT);
                 crate::message![
                     "the factor of ", worst, format!(" is too ill-conditioned for a residual below {least:.0e}");
-                    "raise ", Part::setting("tol"), ", "
+                    "raise ", Part::setting("tol"), ", or "
                 ]
             } else {
                 crate::message![
                     format!("the residual is still {residual:.1e} after {} iterations, so ", iterate.steps()),
                     "the estimate may not exist; ", worst, " is the worst conditioned";
-                    "raise ", Part::setting("tol"), " or ", Part::setting("max_iterations"), ", "
+                    "raise ", Part::setting("tol"), " or ", Part::setting("max_iterations"), ", or "
                 ]
             };
             return Err(Error::NoEstimate(cause.or(existence::cures())));
@@ -328,6 +349,54 @@ impl<'a> FlipFlop<'a> {
         }
         Ok(())
     }
+}
+
+/// Completed samples that tell how the modes move each other.
+#[derive(Debug)]
+pub(crate) enum Guide {
+    /// All of them, and what their conditional covariances add to each partial trace.
+    Whole(Held, Vec<Matrix>),
+    Subsample(Held),
+    None,
+}
+
+/// Moves every mode of an iterate that has just recorded these partial `traces`. `once` allows only one sweep.
+pub(crate) async fn improve<U: Update>(
+    iterate: &mut Iterate<U>,
+    traces: &[(usize, Matrix)],
+    (guide, once): (Guide, bool),
+    job: &Job,
+) -> Result<()> {
+    // The first mode's trace is known, and the smallest costs least to whiten by.
+    let modes = (0..iterate.order()).sorted_by_key(|&mode| iterate.roots[mode].nrows()).collect_vec();
+    let mut samples = match guide {
+        Guide::Whole(held, spreads) => {
+            let spreads =
+                spreads.iter().zip(&iterate.roots).map(|(spread, root)| whitener::unwhitened(spread, root));
+            Traces::Completed(held, spreads.collect())
+        }
+        Guide::Subsample(held) => match Corrected::new(held, &iterate.roots, traces) {
+            Some(corrected) if once => Traces::Corrected(corrected),
+            corrected => match correction::solve_corrected(iterate, corrected, job).await {
+                Err(Error::NoEstimate(_)) => return iterate.step(&modes, job),
+                outcome => return outcome,
+            },
+        },
+        Guide::None => return iterate.step(&modes, job),
+    };
+    for mode in modes {
+        iterate.measure(&mut samples, &[mode]).await?;
+        let gram =
+            iterate.traces[mode].as_ref().map(|trace| whitener::unwhitened(trace, &iterate.roots[mode]));
+        iterate.step(&[mode], job)?;
+        // A penalised step changes the scale of the whitened samples, and that of their conditional covariances too.
+        if let (Traces::Completed(_, spreads), Some(gram), false) = (&mut samples, gram, U::IS_EXACT) {
+            let ratio =
+                crate::linalg::mean_diagonal(&crate::linalg::congruence(iterate.roots[mode].as_ref(), &gram));
+            spreads.iter_mut().for_each(|spread| *spread *= faer::Scale(ratio));
+        }
+    }
+    Ok(())
 }
 
 impl Preparation {

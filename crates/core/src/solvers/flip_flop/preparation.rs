@@ -12,7 +12,8 @@ use super::subspace::Subspace;
 use crate::grams::check_overflow;
 use crate::linalg::{self, Matrix};
 use crate::passes::{Digest, Moments, Reservoir, SampleAccumulator};
-use crate::{Axes, Centring, Job, Lease, Result, Samples, grid, kernel};
+use crate::solvers::em::Surveyed;
+use crate::{Axes, Centring, Job, Lease, Result, Samples, Shape, grid, kernel};
 
 /// The samples after their first scan.
 #[derive(Debug)]
@@ -55,6 +56,11 @@ fn roots(weights: &[Vec<f64>]) -> Vec<Matrix> {
     weights.iter().map(|weights| linalg::from_diagonal(&root(weights))).collect()
 }
 
+/// The roots of the best model without edges for cells of these variances, which is the same model in any units.
+pub(crate) fn diagonal_roots(shape: &Shape, variances: &[f64]) -> Vec<Matrix> {
+    roots(&existence::equilibrate(shape, variances, 1.0 + 1e-9))
+}
+
 impl Sampled {
     pub fn new(axes: &Axes, pass: SampleAccumulator, mean: Option<&Centring>) -> Result<Self> {
         let (shape, (state, reservoir)) = (axes.shape(), pass.finish()?);
@@ -89,9 +95,28 @@ impl Sampled {
         })
     }
 
+    /// Some of `n` samples with their gaps at the mean, for the checks that do not depend on what is in the gaps.
+    pub fn of_survey(survey: &Surveyed) -> Result<Self> {
+        let Surveyed { axes, n, centring, mean, variances, rounding, kept, .. } = survey;
+        let batches = kept.iter().map(|samples| samples.filled(mean)).try_collect()?;
+        Ok(Self {
+            axes: axes.clone(),
+            n: *n,
+            centring: centring.clone(),
+            variances: variances.clone(),
+            index_means: Vec::new(),
+            kept: Held::new(axes.shape(), batches, Arc::new(mean.clone())),
+            digest: None,
+            scatter: None,
+            rounding: *rounding,
+            subspace: None,
+            _held: (None, None),
+        })
+    }
+
     /// The coordinates of the samples in a subspace.
     pub(super) fn within(&self, subspace: Subspace, job: &Job) -> Result<Self> {
-        let (held, cells) = (self.scatter.iter().chain([&self.kept]), subspace.shape.cells());
+        let (held, cells) = (self.scatter.iter().chain([&self.kept]), subspace.shape().cells());
         let rows: usize = held.flat_map(|held| &held.batches).map(Samples::len).sum();
         let lease =
             job.require(rows * cells * size_of::<f64>(), || "the samples in their subspace".into())?;
@@ -108,7 +133,7 @@ impl Sampled {
                 .for_each(|(cell, value)| variances[cell] += value * value / known.n);
         }
         Ok(Self {
-            axes: subspace.own_axes()?,
+            axes: subspace.own.clone(),
             n: self.n,
             index_means: Vec::new(),
             // The cut has left out what rounding could explain.
@@ -125,11 +150,6 @@ impl Sampled {
             scatter,
             variances,
         })
-    }
-
-    /// The roots of the best model without edges, which is the same model in any units.
-    pub fn diagonal_roots(&self) -> Vec<Matrix> {
-        roots(&existence::equilibrate(self.axes.shape(), &self.variances, 1.0 + 1e-9))
     }
 
     /// Evens out the units. An estimator that `needs_full_rank` fails here if the samples are too few.

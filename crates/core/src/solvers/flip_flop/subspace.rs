@@ -2,14 +2,13 @@
 //!
 //! The solver sees the samples in the coordinates of that subspace, and its factor Θ̃ then becomes U Θ̃ Uᵀ.
 
-use std::sync::Arc;
-
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::held::Held;
 use crate::linalg::{self, Eigen, Matrix};
 use crate::model::whitener;
-use crate::{Axes, Kind, Model, Result, Samples, Shape, grid, kernel};
+use crate::{Axes, Kind, Model, Result, Samples, Shape, grid, kernel, wire};
 
 /// A mode has lower rank if a combination of its indices varies by no more than noise. A filter's spectrum falls off
 /// gradually, so such a mode is cut at this share of its indices' variance, which can be stored to the default `tol`.
@@ -18,15 +17,17 @@ const CUT: f64 = 1e-7;
 const FEW: usize = 4;
 
 /// Where the samples lie.
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Subspace {
     /// The axes and the mean of the samples as they come.
     pub axes: Axes,
-    pub centre: Arc<Vec<f64>>,
-    /// The rank of each mode.
-    pub shape: Shape,
-    /// U_k: orthonormal columns, for each mode of lower rank.
-    bases: Vec<Option<Matrix>>,
+    #[serde(with = "wire::floats")]
+    pub centre: Vec<f64>,
+    /// The axes of the coordinates, whose sizes are the ranks. Their indices have no labels.
+    pub own: Axes,
+    /// U_k: orthonormal columns, or none for a mode of full rank.
+    #[serde(with = "wire::matrices")]
+    bases: Vec<Matrix>,
 }
 
 /// The basis of a mode, `Some(None)` if it has full rank, or `None` if only a few of its indices depend on each other.
@@ -80,7 +81,7 @@ impl Subspace {
     /// `None` if every mode has full rank, or if a rank is only that of `independent` samples.
     pub(super) fn new(
         axes: &Axes,
-        centre: &Arc<Vec<f64>>,
+        centre: &[f64],
         bases: Vec<Option<Matrix>>,
         independent: u64,
     ) -> Option<Self> {
@@ -90,38 +91,48 @@ impl Subspace {
         let is_filled = |mode: usize| {
             bases[mode].is_none() || (shape.sizes()[mode] as u64) < independent * shape.fibres(mode) as u64
         };
-        (0..shape.order()).all(is_filled).then(|| Self {
-            axes: axes.clone(),
-            centre: Arc::clone(centre),
-            shape,
-            bases,
-        })
+        let is_filled = (0..shape.order()).all(is_filled);
+        let own = Axes::from(shape).with_names(axes.names().map(Into::into)).ok().filter(|_| is_filled)?;
+        let bases = bases.into_iter().map(|basis| basis.unwrap_or_else(Matrix::new)).collect();
+        Some(Self { axes: axes.clone(), centre: centre.to_vec(), own, bases })
     }
 
-    /// The axes of the coordinates. Their indices have no labels.
-    pub(super) fn own_axes(&self) -> Result<Axes> {
-        Axes::from(self.shape.clone()).with_names(self.axes.names().map(Into::into))
+    pub fn shape(&self) -> &Shape {
+        self.own.shape()
+    }
+
+    fn basis(&self, mode: usize) -> Option<&Matrix> {
+        Some(&self.bases[mode]).filter(|basis| basis.ncols() > 0)
+    }
+
+    /// Multiplies each mode of lower rank of whole tensors, whose modes have these `sizes`, by a matrix of its basis.
+    fn map(
+        &self,
+        mut values: Vec<f64>,
+        sizes: &[usize],
+        matrix: fn(&Matrix) -> faer::MatRef<'_, f64>,
+    ) -> Vec<f64> {
+        for (mode, basis) in (0..sizes.len()).filter_map(|mode| Some((mode, self.basis(mode)?))) {
+            values = grid::multiply_mode(&values, matrix(basis), sizes[mode + 1..].iter().product());
+        }
+        values
     }
 
     /// The coordinates of samples, about their `centre`.
-    pub(super) fn project(&self, samples: &Samples, centre: &[f64]) -> Result<Samples> {
+    pub fn project(&self, samples: &Samples, centre: &[f64]) -> Result<Samples> {
         let mut values = samples.to_f64();
         values.iter_mut().zip(centre.iter().cycle()).for_each(|(value, mean)| *value -= mean);
-        let mut sizes = self.axes.shape().sizes().to_vec();
-        for (mode, basis) in
-            self.bases.iter().enumerate().filter_map(|(mode, basis)| Some((mode, basis.as_ref()?)))
-        {
-            values = grid::multiply_mode(&values, basis.transpose(), sizes[mode + 1..].iter().product());
-            sizes[mode] = basis.ncols();
-        }
-        Samples::new(self.shape.clone(), values)
+        Samples::new(
+            self.shape().clone(),
+            self.map(values, self.axes.shape().sizes(), |basis| basis.transpose()),
+        )
     }
 
     /// The same for samples that are held.
     pub(super) fn project_held(&self, held: &Held) -> Result<Held> {
         let blocks = held.batches.iter().flat_map(|batch| batch.chunks(kernel::block_samples(&held.shape)));
         let batches = blocks.map(|block| self.project(&block, &held.centre)).try_collect()?;
-        let mut projected = Held::new(&self.shape, batches, vec![0.0].into());
+        let mut projected = Held::new(self.shape(), batches, vec![0.0].into());
         projected.n = held.n;
         Ok(projected)
     }
@@ -130,12 +141,12 @@ impl Subspace {
     pub(super) fn lift(&self, roots: &[Matrix]) -> (Vec<Matrix>, Vec<Matrix>) {
         let of_mode = |(mode, root): (usize, &Matrix)| {
             let d = self.axes.shape().sizes()[mode];
-            let (lifted, rotation) = match &self.bases[mode] {
+            let (lifted, rotation) = match self.basis(mode) {
                 Some(basis) => whitener::triangular(&linalg::product(root.as_ref(), basis.transpose())),
                 None => (root.clone(), Matrix::identity(d, d)),
             };
             // A partial trace is a mean over the fibres, of which the subspace has fewer.
-            let fibres = self.axes.shape().fibres(mode) as f64 / self.shape.fibres(mode) as f64;
+            let fibres = self.axes.shape().fibres(mode) as f64 / self.shape().fibres(mode) as f64;
             (lifted, faer::Scale(fibres.sqrt()) * rotation)
         };
         roots.iter().enumerate().map(of_mode).unzip()
@@ -143,12 +154,20 @@ impl Subspace {
 
     /// The model of the samples as they come, from that of their coordinates.
     pub fn embed(&self, model: &Model) -> Result<Model> {
-        let embed = |(factor, basis): (Matrix, &Option<Matrix>)| match basis {
-            Some(basis) => linalg::congruence(basis.as_ref(), &factor),
-            None => factor,
+        let embed = |(mode, factor): (usize, Matrix)| {
+            self.basis(mode).map(|basis| linalg::congruence(basis.as_ref(), &factor)).unwrap_or(factor)
         };
-        let factors = model.dense_factors().into_iter().zip(&self.bases).map(embed).collect();
-        Model::new(Kind::Product, self.axes.clone(), self.centre.to_vec(), factors)?
-            .with_ranks(self.shape.sizes())
+        let factors = model.dense_factors().into_iter().enumerate().map(embed).collect();
+        let mut mean = self.centre.clone();
+        if model.mean().len() > 1 {
+            kernel::axpy(
+                1.0,
+                &self.map(model.mean().to_vec(), self.shape().sizes(), |basis| basis.as_ref()),
+                &mut mean,
+            );
+        }
+        Model::new(Kind::Product, self.axes.clone(), mean, factors)?
+            .with_ranks(self.shape().sizes())?
+            .with_tails(model.tails())
     }
 }

@@ -14,6 +14,8 @@ pub(crate) enum Traces {
     Whitened(Whitened),
     Corrected(Corrected),
     Scanned(Scanned),
+    /// Completed samples, and what their conditional covariances add to each mode's Gram.
+    Completed(Held, Vec<Matrix>),
 }
 
 impl Traces {
@@ -23,6 +25,13 @@ impl Traces {
             Self::Held(held) => held.traces(roots, modes),
             Self::Whitened(whitened) => whitened.traces(roots, modes),
             Self::Corrected(corrected) => corrected.traces(roots, modes),
+            Self::Completed(held, spreads) => {
+                let with_spread = |(trace, &k): (Matrix, &usize)| match spreads.get(k) {
+                    Some(spread) => trace + linalg::congruence(roots[k].as_ref(), spread),
+                    None => trace,
+                };
+                held.traces(roots, modes).into_iter().zip(modes).map(with_spread).collect()
+            }
             Self::Scanned(scanned) => {
                 return Ok(scanned.traces(roots).await?.into_iter().enumerate().collect());
             }
@@ -67,9 +76,11 @@ impl Scanned {
         /// A few outliers can outweigh all other samples, and a random subsample has either none or too many. More
         /// of them than this are fairly sampled. They never take over a quarter of the subsample's memory.
         const OUTLIERS: usize = 32;
-        let (axes, centre) =
-            subspace.as_ref().map_or((axes, &subsample.centre), |outer| (&outer.axes, &outer.centre));
-        let (scans, axes, centre) = (scans.clone(), axes.clone(), Arc::clone(centre));
+        let (axes, centre) = match &subspace {
+            Some(outer) => (outer.axes.clone(), Arc::new(outer.centre.clone())),
+            None => (axes.clone(), Arc::clone(&subsample.centre)),
+        };
+        let scans = scans.clone();
         Self {
             scans,
             axes,

@@ -18,4 +18,15 @@ mod sum;
 
 pub(crate) use criterion::{Criterion, independence};
 pub(crate) use selection::{ModeGraph, separately};
-pub(crate) use sum::search as search_sum;
+pub(crate) use sum::{refit as refit_sum, search as search_sum};
+
+use crate::Matrix;
+
+/// Whether choosing a graph again has changed so many of a factor's edges that it has not settled.
+pub(crate) fn differs_much(before: &Matrix, after: &Matrix) -> bool {
+    /// On real data about this share of the edges come and go for ever.
+    const SETTLED: f64 = 0.02;
+    let only_in = |a: &Matrix, b: &Matrix| crate::linalg::edges(a).filter(|&pair| b[pair] == 0.0).count();
+    (only_in(before, after) + only_in(after, before)) as f64
+        > SETTLED * crate::linalg::edge_count(before) as f64
+}

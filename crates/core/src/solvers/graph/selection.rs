@@ -115,14 +115,6 @@ impl ModeGraph {
         self.graph.edges()[0]
     }
 
-    /// How many edges only one of two graphs has.
-    pub fn distance(&self, other: &Self) -> usize {
-        let both = self.graph.entries[0]
-            .iter()
-            .merge_join_by(&other.graph.entries[0], |a, b| (a.1, a.0).cmp(&(b.1, b.0)));
-        both.filter(|entry| !entry.is_both()).count()
-    }
-
     /// Chooses the graph for some correlations, and returns the factor on it.
     ///
     /// A `rough` graph only has to whiten its mode for the others, and is kept to a few edges an index.

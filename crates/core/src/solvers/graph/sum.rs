@@ -104,6 +104,20 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
     Ok((Choice { rho: Vec::new(), path, note: note.or(unfinished) }, factors))
 }
 
+/// The best factors on the graph of `start`, which are on the scale of the Grams over their variance.
+pub(crate) fn refit(grams: &Grams, start: Vec<Matrix>, tol: f64, job: &Job) -> Result<Vec<Matrix>> {
+    let (shape, problem) = (grams.shape(), &Problem::new(&grams.axes, 0, &grams.grams, grams.variance())?);
+    let (values, job, ending) = (grams.n as f64 * shape.cells() as f64, &job.quiet(), Ending::Wanted);
+    let (criteria, dependent, iterations, effort) = Default::default();
+    let mut search = Search { problem, criteria, values, dependent, iterations, effort, ending, job };
+    let graph = Support::new(shape.sizes(), |k, i, j| start[k][(i, j)] != 0.0);
+    rayon::scope(|_| {
+        let Candidate { graph, trial } = search.refit_near(graph, start, 0.0)?;
+        let goal = Goal::Residual(tol, Some(PATIENCE));
+        Ok(descend(&Barrier(problem, 0.0), &graph, trial, goal, &mut Factorised::default(), job)?.0.factors)
+    })
+}
+
 impl Search<'_> {
     fn run(&mut self, first: Support, options: &Options) -> Result<(Vec<PathPoint>, Factors)> {
         let baseline = self.values * self.problem.objective_without_edges();

@@ -16,7 +16,7 @@ const FIRST_ACCURACY: f64 = 1e-4;
 
 impl Penalty {
     /// The derivative at an entry of this size.
-    fn slope(self, rho: f64, size: f64) -> f64 {
+    pub(crate) fn slope(self, rho: f64, size: f64) -> f64 {
         match self {
             Self::Count if size == 0.0 => FORBIDDEN,
             Self::Count => 0.0,
