@@ -31,6 +31,10 @@ aggregates! {
     teralasso_path(samples): TeraLassoPath;
     gemini(samples): Gemini;
     tlasso(samples): Tlasso;
+    edge_tests(samples): EdgeTests;
+    edge_differences(samples, group): EdgeDifferences;
+    separability(samples): Separability;
+    compare_models(samples): CompareModels;
 }
 
 /// The aggregate of a method, for a program that chooses one as it runs.
@@ -38,7 +42,7 @@ pub fn estimate(method: Method, samples: Expr, options: Value) -> Expr {
     estimate_with(method, vec![samples], options)
 }
 
-/// The same with all the arguments that come before its options.
+/// The same with all the arguments that come before its options, such as the samples and their unit.
 pub fn estimate_with(method: Method, mut arguments: Vec<Expr>, options: Value) -> Expr {
     arguments.push(as_text(options));
     AggregateUDF::from(Estimator::new(method)).call(arguments)

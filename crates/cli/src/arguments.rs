@@ -10,7 +10,7 @@ use kronfusion::{Kind, Method, Shape};
 use kronfusion_core::Graph;
 use serde_json::{Map, Value, json};
 
-use crate::options::{OptionFlags, method_parser};
+use crate::options::{OptionFlags, Runs, method_parser};
 use crate::values::{parse_finite, parse_shape, parse_table, read_labels};
 
 /// Covariance and dependence graphs of tensor-valued samples, straight from Parquet.
@@ -30,6 +30,10 @@ pub struct Arguments {
 pub enum Command {
     /// Fit a model to samples, or to stored statistics
     Fit(Fit),
+    /// Test every edge, or its difference between two groups, and whether a product model fits
+    Test(Test),
+    /// See which estimator best predicts units that it has not seen
+    Compare(Compare),
     /// Compute the mode Grams of samples, or merge stored ones
     Grams(Grams),
     /// Give each sample its log-likelihood and Mahalanobis distance under a model
@@ -42,7 +46,7 @@ pub enum Command {
     Inspect(Samples),
     /// Draw samples from a known model
     Simulate(Simulate),
-    /// Draw a model file as one page that opens offline
+    /// Draw a file of models or tests as one page that opens offline
     Report(Report),
     /// Run scans for the commands that have --workers. The token is in KRONFUSION_TOKEN
     Worker(Worker),
@@ -53,6 +57,8 @@ impl Command {
         match self {
             Self::Fit(Fit { aggregate: Aggregate { workers, .. }, .. })
             | Self::Grams(Grams { aggregate: Aggregate { workers, .. }, .. })
+            | Self::Test(Test { aggregate: Aggregate { workers, .. }, .. })
+            | Self::Compare(Compare { aggregate: Aggregate { workers, .. }, .. })
             | Self::Score(Score { workers, .. })
             | Self::Impute(Score { workers, .. })
             | Self::Sql(Sql { workers, .. }) => Some(workers).filter(|workers| !workers.urls.is_empty()),
@@ -91,8 +97,11 @@ pub struct Worker {
 
 #[derive(Debug, Args)]
 pub struct Report {
-    /// The model file
+    /// The model file, or a file of tests or differences
     pub model: String,
+    /// Mark the edges that pass in this file of tests
+    #[arg(long, value_name = "FILE")]
+    pub tests: Option<String>,
     /// The HTML file or URL to write
     #[arg(long, short, value_name = "FILE")]
     pub output: String,
@@ -202,9 +211,6 @@ impl Samples {
 pub struct Aggregate {
     #[command(flatten)]
     pub samples: Samples,
-    /// Give one result for each value of these columns
-    #[arg(long, value_name = "COL,…", value_delimiter = ',')]
-    pub group_by: Vec<String>,
     /// A JSON file with one list of index labels per mode
     #[arg(long, value_name = "FILE")]
     pub labels: Option<PathBuf>,
@@ -223,21 +229,79 @@ pub struct Fit {
     /// The estimator
     #[arg(long, default_value = "flip-flop", value_parser = method_parser())]
     pub method: Method,
+    /// The column of what was sampled independently, such as a subject [default: each sample is a unit]
+    #[arg(long, value_name = "COL")]
+    pub unit: Option<String>,
+    /// Give one result for each value of these columns
+    #[arg(long, value_name = "COL,…", value_delimiter = ',')]
+    pub group_by: Vec<String>,
     /// A model file to iterate from [for flip-flop]
     #[arg(long, value_name = "FILE")]
     pub start: Option<String>,
     #[command(flatten)]
-    pub options: OptionFlags<true>,
+    pub options: OptionFlags<Self>,
     #[command(flatten)]
     pub aggregate: Aggregate,
 }
 
 #[derive(Debug, Args)]
 pub struct Grams {
+    /// Give one result for each value of these columns
+    #[arg(long, value_name = "COL,…", value_delimiter = ',')]
+    pub group_by: Vec<String>,
     #[command(flatten)]
-    pub options: OptionFlags<false>,
+    pub options: OptionFlags<Self>,
     #[command(flatten)]
     pub aggregate: Aggregate,
+}
+
+#[derive(Debug, Args)]
+pub struct Test {
+    /// The column of what was sampled independently, such as a subject [default: each sample is a unit]
+    #[arg(long, value_name = "COL")]
+    pub unit: Option<String>,
+    /// Test the differences between the two groups of this column
+    #[arg(long, value_name = "COL")]
+    pub compare: Option<String>,
+    #[command(flatten)]
+    pub options: OptionFlags<Self>,
+    #[command(flatten)]
+    pub aggregate: Aggregate,
+}
+
+#[derive(Debug, Args)]
+pub struct Compare {
+    /// The column of what was sampled independently, such as a subject [default: each sample is a unit]
+    #[arg(long, value_name = "COL")]
+    pub unit: Option<String>,
+    #[command(flatten)]
+    pub options: OptionFlags<Self>,
+    #[command(flatten)]
+    pub aggregate: Aggregate,
+}
+
+impl Runs for Fit {
+    fn methods() -> Vec<Method> {
+        Method::fitting().collect()
+    }
+}
+
+impl Runs for Grams {
+    fn methods() -> Vec<Method> {
+        vec![Method::Grams]
+    }
+}
+
+impl Runs for Test {
+    fn methods() -> Vec<Method> {
+        vec![Method::AllTests]
+    }
+}
+
+impl Runs for Compare {
+    fn methods() -> Vec<Method> {
+        vec![Method::CompareModels]
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

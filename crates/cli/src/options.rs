@@ -1,5 +1,7 @@
 //! The flags that follow from core's tables of estimators and options.
 
+use std::marker::PhantomData;
+
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use itertools::Itertools;
@@ -19,23 +21,24 @@ pub fn method_parser() -> impl TypedValueParser<Value = Method> {
         .try_map(|name| Method::named(&name.replace('-', "_")).ok_or("there is no such method"))
 }
 
-/// The options that were given, of those that the estimators of a model have if `FITS`, or else that of Grams.
-#[derive(Debug, Default)]
-pub struct OptionFlags<const FITS: bool>(pub Map<String, Value>);
+/// The estimators that a command can run.
+pub trait Runs {
+    fn methods() -> Vec<Method>;
+}
 
-impl<const FITS: bool> OptionFlags<FITS> {
-    fn methods() -> Vec<Method> {
-        if FITS { Method::fitting().collect() } else { vec![Method::Grams] }
-    }
+/// The options that were given, of those that the estimators of a command have.
+#[derive(Debug)]
+pub struct OptionFlags<Command>(pub Map<String, Value>, PhantomData<Command>);
 
+impl<C: Runs> OptionFlags<C> {
     fn options() -> impl Iterator<Item = &'static OptionSpec> {
-        let all = Self::methods().into_iter().flat_map(|method| method.estimator().options).copied();
+        let all = C::methods().into_iter().flat_map(|method| method.estimator().options).copied();
         all.unique_by(|option| option.name).filter(|option| !OF_THE_INPUT.contains(&option.name))
     }
 
     fn flag(option: &OptionSpec) -> Arg {
         let (with, without): (Vec<_>, _) =
-            Self::methods().into_iter().partition(|method| method.options().contains(&option.name));
+            C::methods().into_iter().partition(|method| method.options().contains(&option.name));
         let mut help = option.help.to_owned();
         if !without.is_empty() {
             help += &format!(" [for {}]", with.iter().map(|method| hyphenated(method.name())).join(", "));
@@ -54,13 +57,13 @@ fn value(text: &str) -> Value {
     number.or_else(|| Number::from_f64(text.trim().parse().ok()?)).map_or_else(|| text.into(), Value::Number)
 }
 
-impl<const FITS: bool> FromArgMatches for OptionFlags<FITS> {
+impl<C: Runs> FromArgMatches for OptionFlags<C> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = |option: &OptionSpec| {
             let values = matches.get_many::<String>(option.name)?.map(|text| value(text));
             Some((option.name.into(), values.exactly_one().unwrap_or_else(Value::from_iter)))
         };
-        Ok(Self(Self::options().filter_map(given).collect()))
+        Ok(Self(Self::options().filter_map(given).collect(), PhantomData))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -68,7 +71,7 @@ impl<const FITS: bool> FromArgMatches for OptionFlags<FITS> {
     }
 }
 
-impl<const FITS: bool> Args for OptionFlags<FITS> {
+impl<C: Runs> Args for OptionFlags<C> {
     fn augment_args(command: Command) -> Command {
         command.args(Self::options().map(Self::flag))
     }

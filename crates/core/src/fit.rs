@@ -17,6 +17,12 @@ pub struct Fit {
     pub dropped: u64,
     /// How many cells the samples lacked, if they were fitted with `missing: 'em'`.
     pub missing_cells: Option<u64>,
+    /// What the units of the samples are called, and how many there are; `None` if each sample is one.
+    pub unit: Option<String>,
+    /// See `unit`. They are counted up to [`MOST_COUNTED_UNITS`](crate::MOST_COUNTED_UNITS).
+    pub units: Option<u64>,
+    /// The Fisher–Rao error of each factor, measured by leaving units out.
+    pub errors: Option<Vec<f64>>,
     /// The structure of the mean; `None` for a model that was given, not fitted.
     pub centring: Option<Centring>,
     /// What the edges of a sparse model were charged for.
@@ -69,6 +75,9 @@ impl Fit {
             n: 0,
             dropped: 0,
             missing_cells: None,
+            unit: None,
+            units: None,
+            errors: None,
             centring: None,
             penalty: None,
             rho: None,

@@ -23,6 +23,7 @@ mod estimators;
 mod fit;
 mod grams;
 mod grid;
+mod inference;
 mod job;
 mod kernel;
 mod linalg;
@@ -36,6 +37,7 @@ mod shape;
 mod simulate;
 mod solvers;
 mod transform;
+mod units;
 mod wire;
 
 pub use axes::{Alignment, Axes, Labels};
@@ -45,9 +47,12 @@ pub use estimators::gemini::gemini;
 pub use estimators::teralasso::teralasso;
 pub use estimators::teralasso_path::teralasso_path;
 pub use estimators::tlasso::tlasso;
-pub use estimators::{Estimate, Estimation, Estimator, Method, ModelArgument, Outcome, Reads, Returns, Step};
+pub use estimators::{
+    Estimate, Estimation, Estimator, Keys, Method, ModelArgument, Outcome, Reads, Returns, Step, Tested,
+};
 pub use fit::{Fit, PathPoint};
 pub use grams::Grams;
+pub use inference::{HeldOut, PairTest, Pairs, Prediction, Separability, Tests};
 pub use job::{Job, Lease, Monitor};
 pub use kernel::Real;
 pub use linalg::{Matrix, flatten, square_matrix};
@@ -60,3 +65,4 @@ pub use samples::{Samples, Width};
 pub use shape::{MAX_CELLS, MAX_ORDER, Shape};
 pub use simulate::Graph;
 pub use transform::{Quantiles, Transform};
+pub use units::{MOST_COUNTED_UNITS, Side};

@@ -1,13 +1,16 @@
 //! A batch of samples, in the precision it was stored in.
 
+use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{self, Extremes, Real};
-use crate::{Result, Shape, ensure};
+use crate::units::{Origin, Origins, hash};
+use crate::{Result, Shape, Side, ensure};
 
 /// How sample values are held. Arithmetic is always `f64`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +48,7 @@ pub struct Samples {
     bytes: Bytes,
     /// Known once [`Self::check_finite`] has passed, so that the values are looked through only once.
     extremes: Option<Box<Extremes>>,
+    origins: Option<Arc<Origins>>,
 }
 
 /// Runs `$body` with `$values` bound to the `&[f32]` or `&[f64]` behind `$samples`.
@@ -83,7 +87,7 @@ impl Samples {
         );
         let aligned = bytes.as_ptr().align_offset(width.bytes()) == 0;
         let bytes = if aligned { bytes } else { concatenate([&bytes[..]].into_iter()) };
-        Ok(Self { shape, width, rounding: width.rounding(), bytes, extremes: None })
+        Ok(Self { shape, width, rounding: width.rounding(), bytes, extremes: None, origins: None })
     }
 
     /// Takes `f32` or `f64` values.
@@ -94,6 +98,42 @@ impl Samples {
     /// States the relative rounding error of the type that the values came from: 0 for integers.
     pub fn with_rounding(self, rounding: f64) -> Self {
         Self { rounding, ..self }
+    }
+
+    /// States the key of each sample's unit and of its group, if it has those. `sides` has every group among them.
+    pub fn with_keys<'a>(
+        self,
+        keys: impl Iterator<Item = [Option<&'a [u8]>; 2]>,
+        sides: &Arc<[Side]>,
+    ) -> Self {
+        let keyed = |(origin, [unit, side]): (&Origin, [Option<&[u8]>; 2])| Origin {
+            unit: unit.map_or(origin.sample, hash),
+            side: side.map_or(0, hash),
+            ..*origin
+        };
+        let each = self.origins().iter().zip(keys).map(keyed).collect();
+        Self { origins: Some(Origins { each, sides: Arc::clone(sides) }.into()), ..self }
+    }
+
+    /// The origin of each sample.
+    pub(crate) fn origins(&self) -> Cow<'_, [Origin]> {
+        let own = |bytes: &[u8]| {
+            let sample = hash(bytes);
+            Origin { sample, unit: sample, side: 0 }
+        };
+        let found = || self.bytes.chunks(self.sample_bytes()).map(own).collect();
+        self.origins.as_ref().map_or_else(found, |origins| Cow::Borrowed(&origins.each[..]))
+    }
+
+    /// The origins, if they do not follow from the values.
+    pub(crate) fn stated_origins(&self) -> Option<&Origins> {
+        self.origins.as_deref()
+    }
+
+    /// States the origins, if there is one for each sample.
+    pub(crate) fn with_origins(self, each: Option<Vec<Origin>>) -> Self {
+        let each = each.filter(|each| each.len() == self.len());
+        Self { origins: each.map(|each| Origins { each, sides: Arc::default() }.into()), ..self }
     }
 
     /// The shape of each sample.
@@ -133,18 +173,27 @@ impl Samples {
     /// A range of the samples, sharing their buffer.
     pub fn slice(&self, range: Range<usize>) -> Self {
         let size = self.sample_bytes();
-        self.with_bytes(self.bytes.slice(range.start * size..range.end * size))
+        self.with_rows(self.bytes.slice(range.start * size..range.end * size), range)
     }
 
     /// A copy of the chosen samples.
     pub fn take(&self, rows: &[usize]) -> Self {
         let size = self.sample_bytes();
-        self.with_bytes(concatenate(rows.iter().map(|row| &self.bytes[row * size..][..size])))
+        self.with_rows(
+            concatenate(rows.iter().map(|row| &self.bytes[row * size..][..size])),
+            rows.iter().copied(),
+        )
     }
 
     /// One copy of some batches, of which there is at least one, all of one shape and width.
     pub(crate) fn join(batches: &[Self]) -> Self {
-        batches[0].with_bytes(concatenate(batches.iter().map(|samples| &samples.bytes[..])))
+        let origins = batches[0]
+            .origins
+            .is_some()
+            .then(|| batches.iter().flat_map(|samples| samples.origins().into_owned()).collect());
+        batches[0]
+            .with_rows(concatenate(batches.iter().map(|samples| &samples.bytes[..])), 0..0)
+            .with_origins(origins)
     }
 
     /// Consecutive slices of at most `rows` samples.
@@ -241,8 +290,19 @@ impl Samples {
         })
     }
 
-    fn with_bytes(&self, bytes: Bytes) -> Self {
-        Self { shape: self.shape.clone(), width: self.width, rounding: self.rounding, bytes, extremes: None }
+    /// Some rows of these samples, given their values.
+    fn with_rows(&self, bytes: Bytes, rows: impl Iterator<Item = usize>) -> Self {
+        let origins = self.origins.as_deref().map(|Origins { each, sides }| {
+            Origins { each: rows.map(|row| each[row]).collect(), sides: Arc::clone(sides) }.into()
+        });
+        Self {
+            shape: self.shape.clone(),
+            width: self.width,
+            rounding: self.rounding,
+            bytes,
+            extremes: None,
+            origins,
+        }
     }
 }
 

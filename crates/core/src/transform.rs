@@ -171,3 +171,15 @@ impl Transform {
         }
     }
 }
+
+impl Samples {
+    /// These samples after a transform, with their origins.
+    ///
+    /// Normal scores are exact, and the same after any monotone map. Standardised values have the rounding of their
+    /// scales, which depends on the order of the rows, so those samples go by the values that they had.
+    pub(crate) fn transformed(&self, transform: &Transform) -> Result<Self> {
+        let keeps_origins =
+            self.stated_origins().is_some() || matches!(transform, Transform::Standardize { .. });
+        Ok(transform.apply(self)?.with_origins(keeps_origins.then(|| self.origins().into_owned())))
+    }
+}

@@ -43,7 +43,8 @@ pub mod frontend {
 
     pub use crate::input::{Candidate, Columns, Input, Selected, Table};
     pub use crate::jobs::{
-        Gaps, ModelFile, Models, Numbers, PerSample, Scoring, cause, estimate, execute, register_table,
+        Call, Gaps, ModelFile, Models, Numbers, PerSample, Scoring, cause, estimate, execute,
+        read_tests_file, register_table,
     };
     pub use crate::keys::describe_key;
     pub use crate::session::parse_size;

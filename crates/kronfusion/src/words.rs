@@ -70,7 +70,12 @@ impl Wording for Words {
     }
 
     fn estimator(&self, name: &str) -> String {
-        if self.query == Spelling::Flags { format!("--method {}", hyphenated(name)) } else { name.into() }
+        match (self.query, name) {
+            (Spelling::Flags, "compare_models") => "kronfusion compare".into(),
+            (Spelling::Flags, "all_tests" | "all_differences") => "kronfusion test".into(),
+            (Spelling::Flags, _) => format!("--method {}", hyphenated(name)),
+            _ => name.into(),
+        }
     }
 }
 

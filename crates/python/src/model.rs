@@ -86,7 +86,7 @@ impl Model {
 
     /// A whole page, or else an element for a notebook.
     fn report(&self, py: Python<'_>, title: String, whole: bool) -> PyResult<String> {
-        let group = Group { key: String::new(), fit: Fit::clone(&self.0) };
+        let group = Group { key: String::new(), fit: Fit::clone(&self.0), tests: None };
         compute(py, move || {
             Report::new(&title, &[group], 0)
                 .map(|report| if whole { report.page() } else { report.to_string() })

@@ -126,7 +126,10 @@ impl Session {
         run(py, async move {
             let input = layout.input(Options::parse(method, &options).or_fail()?.missing())?;
             let source = source.open(&ctx).await?;
-            let batch = estimate(&ctx, &*source, &input, (method, options), None).await?.try_next().await?;
+            let batch = estimate(&ctx, &*source, &input, kronfusion::frontend::Call::new(method, options))
+                .await?
+                .try_next()
+                .await?;
             let fit = batch.map(|batch| Fit::from_row(batch.column(0), 0)).transpose().or_fail()?;
             Model::of(fit.flatten(), &source.to_string())
         })

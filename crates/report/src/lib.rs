@@ -7,5 +7,6 @@ mod communities;
 mod figures;
 mod page;
 pub mod summary;
+mod verdicts;
 
 pub use page::{Group, Report};

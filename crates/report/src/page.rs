@@ -1,12 +1,15 @@
 //! What a report shows, and how much of it.
 
+use std::collections::HashMap;
+
 use askama::Template;
 use itertools::Itertools;
-use kronfusion_core::{Edge, Error, Fit, Model, Result};
+use kronfusion_core::{Edge, Error, Fit, PairTest, Pairs, Result, ensure};
 
 use crate::arrangement::Arrangement;
 use crate::figures::{self, Drawn, Mode};
 use crate::summary::{self, plural};
+use crate::verdicts;
 
 /// The rows of a table of edges.
 const LISTED_EDGES: usize = 12;
@@ -21,6 +24,8 @@ pub struct Group {
     pub key: String,
     /// The model.
     pub fit: Fit,
+    /// The tests by which to mark its edges.
+    pub tests: Option<Pairs>,
 }
 
 /// The figures and tables of some models.
@@ -54,6 +59,10 @@ struct ModeSection {
     facts: String,
     /// The heat map and the graph, unless there is no edge.
     figures: Option<(String, String)>,
+    /// What the figures show.
+    quantity: &'static str,
+    /// Whether the graph has edges that have not passed their test.
+    has_failures: bool,
     grouped: bool,
     /// The indices that the heat map leaves out.
     unlinked: usize,
@@ -67,16 +76,72 @@ struct Row {
     value: f64,
     /// Of the strongest, in percent.
     share: f64,
+    /// Its q-value as text, and whether it passes.
+    test: Option<(String, bool)>,
+}
+
+fn undrawn(error: impl std::fmt::Display) -> Error {
+    Error::Input(format!("a figure failed: {error}").into())
 }
 
 impl Report {
+    /// Draws the edges or the differences that pass their tests.
+    pub fn of_tests(title: &str, pairs: &Pairs) -> Result<Self> {
+        let of_mode = |(mode, &size): (usize, &usize)| {
+            let (facts, passing) = verdicts::passing(pairs, mode);
+            let edges = &passing
+                .iter()
+                .map(|test| Edge { mode, i: test.i, j: test.j, partial_correlation: test.estimate })
+                .collect_vec();
+            let mut linked = vec![false; size];
+            edges.iter().for_each(|edge| (linked[edge.i], linked[edge.j]) = (true, true));
+            let arrangement = &Arrangement::of(&edges[..edges.len().min(drawn_edges(size))], &linked);
+            let strongest = edges.first().map_or(FAINT, |edge| edge.partial_correlation.abs().max(FAINT));
+            let view = Mode {
+                axes: &pairs.axes,
+                mode,
+                edges,
+                arrangement,
+                strongest,
+                tests: Some(by_pair(pairs, mode)),
+            };
+            let section = mode_section(facts, &view)?;
+            Ok(if pairs.are_differences {
+                ModeSection { quantity: "Differences of partial correlations", ..section }
+            } else {
+                section
+            })
+        };
+        let modes = pairs
+            .axes
+            .shape()
+            .sizes()
+            .iter()
+            .enumerate()
+            .map(of_mode)
+            .collect::<Drawn<_>>()
+            .map_err(undrawn)?;
+        let facts = vec![verdicts::basis(pairs), "only the pairs that pass are drawn".into()];
+        let section =
+            Section { key: String::new(), facts, notes: Vec::new(), modes, path: None, is_search: false };
+        Ok(Self { title: title.into(), sections: vec![section], left_out: 0, caution: None })
+    }
+
     /// The most groups that a report should be given. A browser takes long over more.
     pub const GROUPS: usize = 40;
 
     /// Draws the `groups`, and says that `left_out` more exist.
     pub fn new(title: &str, groups: &[Group], left_out: usize) -> Result<Self> {
-        let sections =
-            sections(groups).map_err(|error| Error::Input(format!("a figure failed: {error}").into()))?;
+        for Group { fit, tests, .. } in groups {
+            let is_same =
+                |pairs: &Pairs| !pairs.are_differences && matches!(pairs.axes.alignment(&fit.axes), Ok(None));
+            ensure!(
+                tests.iter().all(is_same),
+                Input,
+                "these are not the tests of this model's edges; draw them by themselves"
+            );
+        }
+        let sections = sections(groups).map_err(undrawn)?;
         let caution = summary::unequal_penalties(
             &groups.iter().filter_map(|group| group.fit.rho.clone()).collect_vec(),
         );
@@ -95,7 +160,7 @@ fn drawn_edges(size: usize) -> usize {
 }
 
 fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
-    let section = |Group { key, fit }: &Group| {
+    let section = |Group { key, fit, .. }: &Group| {
         let (key, facts, notes) = (key.clone(), summary::account(fit), fit.notes.clone());
         Ok(Section {
             key,
@@ -119,15 +184,29 @@ fn sections(groups: &[Group]) -> Drawn<Vec<Section>> {
             let arrangement = &Arrangement::of(&drawn, &(0..size).map(linked).collect_vec());
             for &(at, model) in &alike {
                 let edges = &model.edges(Some(mode), usize::MAX);
-                let view = Mode { axes: model.axes(), mode, edges, arrangement, strongest };
-                sections[at].modes.push(mode_section(&groups[at].fit, model, &view)?);
+                let (Group { fit, tests, .. }, axes) = (&groups[at], model.axes());
+                let view = Mode {
+                    axes,
+                    mode,
+                    edges,
+                    arrangement,
+                    strongest,
+                    tests: tests.as_ref().map(|pairs| by_pair(pairs, mode)),
+                };
+                let passing = tests.iter().map(|pairs| verdicts::passing(pairs, mode).0);
+                let facts = [summary::mode_facts(fit, model, mode)].into_iter().chain(passing).join(", ");
+                sections[at].modes.push(mode_section(facts, &view)?);
             }
         }
     }
     Ok(sections)
 }
 
-fn mode_section(fit: &Fit, model: &Model, view: &Mode<'_>) -> Drawn<ModeSection> {
+fn by_pair(pairs: &Pairs, mode: usize) -> HashMap<(usize, usize), &PairTest> {
+    pairs.tests.iter().filter(|test| test.mode == mode).map(|test| ((test.i, test.j), test)).collect()
+}
+
+fn mode_section(facts: String, view: &Mode<'_>) -> Drawn<ModeSection> {
     let Mode { axes, mode, edges, .. } = *view;
     let drawn = &edges[..edges.len().min(drawn_edges(axes.shape().sizes()[mode]))];
     let row = |edge: &Edge| Row {
@@ -135,10 +214,17 @@ fn mode_section(fit: &Fit, model: &Model, view: &Mode<'_>) -> Drawn<ModeSection>
         target: axes.label(mode, edge.j),
         value: edge.partial_correlation,
         share: 100.0 * edge.partial_correlation.abs() / view.strongest,
+        test: view
+            .tests
+            .as_ref()
+            .and_then(|tests| tests.get(&(edge.i, edge.j)))
+            .map(|test| (summary::significant(test.q_value, 2), test.passes())),
     };
     Ok(ModeSection {
         name: axes.names().map_or_else(|| format!("Mode {}", mode + 1), |names| names[mode].clone()),
-        facts: summary::mode_facts(fit, model, mode),
+        facts,
+        quantity: "Partial correlations",
+        has_failures: drawn.iter().any(|edge| view.fails(edge)),
         figures: if edges.is_empty() {
             None
         } else {

@@ -1,10 +1,12 @@
 //! Results in words.
 
 use itertools::Itertools;
-use kronfusion_core::{Axes, Centring, Fit, Grams, Model, Penalty};
+use kronfusion_core::{Axes, Centring, Fit, Grams, MOST_COUNTED_UNITS, Model, Penalty};
+
+pub use crate::verdicts::{predictions, tests};
 
 /// The edges shown of each mode.
-const EDGES: usize = 5;
+pub(crate) const EDGES: usize = 5;
 
 /// What to tell the reader of several fits, if their `penalties` differ.
 pub fn unequal_penalties(penalties: &[Vec<f64>]) -> Option<String> {
@@ -84,7 +86,28 @@ pub(crate) fn account(fit: &Fit) -> Vec<String> {
     lines.extend(model.and_then(Model::tails).map(|nu| format!("tails: a t with {nu} degrees of freedom")));
     lines
         .extend(model.and_then(Model::transform).map(|transform| format!("transform: {}", transform.name())));
+    lines.extend(units(fit));
     lines
+}
+
+/// What was taken for a unit, where that matters.
+fn units(fit: &Fit) -> Option<String> {
+    let Some(count) = fit.units else {
+        return fit
+            .errors
+            .as_ref()
+            .map(|_| "units: each sample is one, so the errors take them for independent".into());
+    };
+    let (name, more) = (
+        fit.unit.as_deref().unwrap_or("the unit"),
+        if count == MOST_COUNTED_UNITS { " or more" } else { "" },
+    );
+    let few = if count < 8 {
+        "; errors need 8 to be measured, so any are the model's, and may be far too small"
+    } else {
+        ""
+    };
+    Some(format!("units: {count}{more} by {name}{few}"))
 }
 
 /// How the graph of a sparse model was chosen.
@@ -118,33 +141,41 @@ pub(crate) fn mode_facts(fit: &Fit, model: &Model, mode: usize) -> String {
             _ => format!("{alone} indices without one"),
         });
     }
-    facts.extend(
-        fit.expected_errors()
-            .map(|errors| format!("expected Fisher-Rao error {:.2} under the model", errors[mode])),
-    );
+    facts.extend(match &fit.errors {
+        Some(errors) => {
+            Some(format!("Fisher-Rao error {} from leaving units out", significant(errors[mode], 2)))
+        }
+        None => fit
+            .expected_errors()
+            .map(|errors| format!("Fisher-Rao error {:.2} under the model", errors[mode])),
+    });
     facts.join(", ")
 }
 
 fn mode(fit: &Fit, model: &Model, mode: usize) -> Vec<String> {
-    let (axes, edges) = (&fit.axes, model.edges(Some(mode), EDGES));
-    let ends = edges
+    let edges = model.edges(Some(mode), EDGES);
+    let rows = edges.iter().map(|edge| (edge.i, edge.j, format!("{:+.3}", edge.partial_correlation)));
+    listed(&fit.axes, mode, (mode_facts(fit, model, mode), "strongest partial correlations"), rows.collect())
+}
+
+/// A heading for a mode, and a line for each of some pairs of its indices.
+pub(crate) fn listed(
+    axes: &Axes,
+    mode: usize,
+    (facts, title): (String, &str),
+    rows: Vec<(usize, usize, String)>,
+) -> Vec<String> {
+    let ends = rows
         .iter()
-        .map(|edge| format!("{} -- {}", axes.label(mode, edge.i), axes.label(mode, edge.j)))
+        .map(|&(i, j, _)| format!("{} -- {}", axes.label(mode, i), axes.label(mode, j)))
         .collect_vec();
     let width = ends.iter().map(|ends| ends.chars().count()).max().unwrap_or(0);
-    let strongest = if edges.is_empty() { "" } else { "; strongest partial correlations:" };
-    let lines = ends
-        .iter()
-        .zip(&edges)
-        .map(|(ends, edge)| format!("  {ends:width$}  {:+.3}", edge.partial_correlation));
-    [format!(
-        "\n{}: {}{strongest}",
-        axes.mode(mode).worded(&kronfusion_core::Plain),
-        mode_facts(fit, model, mode)
-    )]
-    .into_iter()
-    .chain(lines)
-    .collect()
+    let title = if rows.is_empty() { String::new() } else { format!("; {title}:") };
+    let lines = ends.iter().zip(&rows).map(|(ends, (.., figures))| format!("  {ends:width$}  {figures}"));
+    [format!("\n{}: {facts}{title}", axes.mode(mode).worded(&kronfusion_core::Plain))]
+        .into_iter()
+        .chain(lines)
+        .collect()
 }
 
 /// A number to so many significant digits.

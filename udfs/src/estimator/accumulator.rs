@@ -106,7 +106,7 @@ impl GroupsAccumulator for Groups {
             };
             return rows().try_for_each(&mut merge).in_column(&call.field);
         };
-        reader.read(&values[0], indices, filter, |group, found| {
+        reader.read(&|at| Ok(Arc::clone(&values[at])), indices, filter, |group, found| {
             self.edit(group, |group, call| match found {
                 Found::Complete(run) => group.accumulator(call, &run.axes)?.push(&run.samples),
                 Found::Incomplete(run) => group.drop_samples(call, run),
@@ -138,7 +138,7 @@ impl GroupsAccumulator for Groups {
     fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
         let groups = self.take(emit_to);
         let endings = self.call.for_each(groups, |group| match group.finish(&self.call, self.rescans) {
-            // Statistics have no `problem`, and one group without a complete sample must not fail the others.
+            // Only a model has a `problem`, and one group without a result must not fail the others.
             Err(Error::NoEstimate(_)) if self.grouped => Ok(Ending::Done(None)),
             ending => ending.or_fail(),
         })?;

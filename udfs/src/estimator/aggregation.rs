@@ -11,6 +11,7 @@ use rayon::prelude::*;
 
 use super::SampleReader;
 use super::group::Group;
+use super::roles::Roles;
 use crate::error::OrFail;
 use crate::memory::machine_memory;
 use crate::models::ModelCache;
@@ -32,12 +33,16 @@ pub struct Aggregation {
 
 impl Aggregation {
     pub(super) fn new(
-        estimate: Estimate,
+        mut estimate: Estimate,
         field: &FieldRef,
-        model_at: Option<usize>,
+        (roles, fields): (Roles, &[FieldRef]),
         run: Option<Arc<Run>>,
     ) -> Result<Self> {
-        let reader = (!Grams::is(field.data_type())).then(|| SampleReader::new(field, &estimate.options));
+        let (keys, model_at) =
+            ([roles.unit, roles.group].map(|at| at.map(|at| (at, Arc::clone(&fields[at])))), roles.model);
+        estimate.unit = roles.unit.map(|at| fields[at].name().clone());
+        let reader =
+            (!Grams::is(field.data_type())).then(|| SampleReader::new(field, keys, &estimate.options));
         let estimate = if reader.is_none() { estimate.for_statistics().or_fail()? } else { estimate };
         let (reader, field, models) = (reader.transpose()?, Arc::clone(field), ModelCache::default());
         let new = Self { estimate, reader, field, model_at, models, run };

@@ -4,6 +4,7 @@ mod accumulator;
 mod aggregation;
 mod group;
 mod reader;
+mod roles;
 
 use std::sync::{Arc, LazyLock, OnceLock};
 
@@ -24,11 +25,12 @@ use datafusion::physical_expr::PhysicalExpr;
 use group::Group;
 use itertools::Itertools;
 use kronfusion_arrow::stored::{self, Stored};
-use kronfusion_core::{Grams, Method, ModelArgument, Options, Part, message};
+use kronfusion_core::{Grams, Method, Options, Part, message};
 pub use reader::{Found, SampleReader};
+use roles::Roles;
 
 use crate::error::{OrFail, fail};
-use crate::models::{self, Pack};
+use crate::models::Pack;
 use crate::run::{Run, RunSlot};
 use crate::{arguments, finished};
 
@@ -51,26 +53,6 @@ impl Estimator {
         Self { method, signature, slot: None, stored: None, rescans: false }
     }
 
-    /// Where the model and the options are among arguments of these types.
-    fn roles<'a>(&self, types: impl Iterator<Item = &'a DataType>) -> Result<(Option<usize>, Option<usize>)> {
-        let mut rest = types.enumerate().peekable();
-        let samples = rest.next();
-        let model = rest.next_if(|(_, data_type)| {
-            self.method.estimator().model != ModelArgument::None && models::is_model(data_type)
-        });
-        let options = rest.next_if(|(_, data_type)| {
-            matches!(data_type, DataType::Struct(_) | DataType::Utf8View | DataType::Utf8)
-        });
-        if samples.is_none()
-            || rest.next().is_some()
-            || self.method.estimator().model == ModelArgument::Whitening && model.is_none()
-        {
-            let (syntax, valid) = (self.method.estimator().syntax(), self.method.options().join(", "));
-            return plan_err!("the call is {syntax}, where the options are one struct with any of {valid}");
-        }
-        Ok((model.map(|(at, _)| at), options.map(|(at, _)| at)))
-    }
-
     fn parse(&self, given: &ScalarValue) -> Result<Options> {
         Options::parse(self.method, &arguments::options(given)?).or_fail()
     }
@@ -79,7 +61,8 @@ impl Estimator {
     fn prepare(&self, mut call: AggregateFunction, context: &SimplifyContext) -> Result<Expr> {
         let args = &mut call.params.args;
         let types = args.iter().map(|arg| context.get_data_type(arg)).collect::<Result<Vec<_>>>()?;
-        let (model, options) = self.roles(types.iter())?;
+        let constants = args.iter().map(|arg| Some(!arg.any_column_refs() && !arg.is_volatile()));
+        let Roles { model, options, .. } = Roles::of(self.method, types.iter().zip(constants))?;
         if let Some(at) = model.filter(|&at| matches!(types[at], DataType::Struct(_))) {
             args[at] = Pack::udf().call(vec![args[at].clone()]);
         }
@@ -117,13 +100,14 @@ impl Estimator {
         fields: &[FieldRef],
         run: Option<Arc<Run>>,
     ) -> Result<Aggregation> {
-        let (model_at, options_at) = self.roles(fields.iter().map(|field| field.data_type()))?;
+        let constants = exprs.iter().map(|expr| Some(arguments::constant(expr, "").is_ok()));
+        let roles = Roles::of(self.method, fields.iter().map(|field| field.data_type()).zip(constants))?;
         let options =
-            options_at.map(|at| self.parse(&arguments::constant(&exprs[at], "options")?)).transpose()?;
+            roles.options.map(|at| self.parse(&arguments::constant(&exprs[at], "options")?)).transpose()?;
         let estimate =
             self.method.with(&options.unwrap_or_default(), &run.as_ref().map(Run::job).unwrap_or_default());
         let samples = self.stored.as_ref().and_then(|stored| stored.get()).unwrap_or(&fields[0]);
-        Aggregation::new(estimate, samples, model_at, run)
+        Aggregation::new(estimate, samples, (roles, fields), run)
     }
 
     fn groups(&self, args: &AccumulatorArgs<'_>, grouped: bool) -> Result<Groups> {
@@ -187,7 +171,7 @@ impl AggregateUDFImpl for Estimator {
     }
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        let (_, options) = self.roles(types.iter())?;
+        let Roles { options, .. } = Roles::of(self.method, types.iter().map(|data_type| (data_type, None)))?;
         if let Some(DataType::Struct(fields)) = options.map(|at| &types[at]) {
             let names = fields.iter().map(|field| (field.name().clone(), serde_json::Value::Null)).collect();
             Options::parse(self.method, &names).or_fail()?;

@@ -88,6 +88,9 @@ impl Stored for Fit {
                 Some(quantiles(fit)?.1.iter().map(|set| set.scores.clone()).collect_vec())
             })
             .add("missing_cells", |fit| fit.missing_cells.map(|cells| cells as i64))
+            .add("errors", |fit| fit.errors.clone())
+            .add("unit", |fit| fit.unit.clone())
+            .add("units", |fit| fit.units.map(|units| units as i64))
     }
 
     fn read(record: &Record<'_>) -> Result<Self> {
@@ -113,13 +116,17 @@ impl Stored for Fit {
                     .with_transform(read_transform(record)?.map(Into::into))?)
             }
         };
-        let rho: Option<Vec<f64>> = record.optional("rho")?;
-        ensure!(
-            rho.iter().all(|rho| rho.len() == axes.shape().order()),
-            Input,
-            "rho does not fit shape {}",
-            axes.shape()
-        );
+        let per_mode = |name: &str| {
+            let values: Option<Vec<f64>> = record.optional(name)?;
+            ensure!(
+                values.iter().all(|values| values.len() == axes.shape().order()),
+                Input,
+                "{name} does not fit shape {}",
+                axes.shape()
+            );
+            Ok::<_, Error>(values)
+        };
+        let (rho, errors) = (per_mode("rho")?, per_mode("errors")?);
         let named =
             |name: String| Penalty::named(&name).ok_or_else(|| Error::input(format!("penalty is '{name}'")));
         // Version 1 had only the lasso.
@@ -128,6 +135,9 @@ impl Stored for Fit {
         Ok(Self {
             penalty,
             missing_cells,
+            errors,
+            unit: record.optional("unit")?,
+            units: Some(record.count("units")?).filter(|&units| units > 0),
             method: record.optional("method")?.unwrap_or_default(),
             n: record.count("n")?,
             dropped: record.count("dropped")?,

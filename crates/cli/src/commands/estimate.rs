@@ -5,16 +5,16 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
 use datafusion::common::{config_err, exec_err};
 use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::prelude::SessionContext;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
-use kronfusion::frontend::{Models, describe_key, estimate, open};
-use kronfusion::{Failure, Fit, Grams, Method, Stored};
+use kronfusion::frontend::{Call, Models, Output, describe_key, estimate, open};
+use kronfusion::{Failure, Fit, Grams, Stored};
 use kronfusion_core::{ModelArgument, Options};
 use kronfusion_report::summary::{self, plural};
 use parking_lot::Mutex;
-use serde_json::{Map, Value};
 
 use crate::Outcome;
 use crate::arguments::{Aggregate, Running};
@@ -23,35 +23,46 @@ use crate::print::{self, Printer};
 /// The groups that the summary shows in full, and the problems that it lists.
 const GROUPS_SHOWN: usize = 10;
 
-pub async fn run(
+/// The results of a call, where they are to go, and the name of its input.
+pub(super) async fn begin(
     ctx: &SessionContext,
-    flags: &Aggregate,
-    (method, mut options): (Method, Map<String, Value>),
+    (flags, group_by): (&Aggregate, &[String]),
+    mut call: Call<'_>,
     start: Option<&str>,
     running: &Running,
-) -> Result<Outcome> {
-    if start.is_some() && method.estimator().model != ModelArgument::Start {
+) -> Result<(SendableRecordBatchStream, Option<Output>, String)> {
+    if start.is_some() && call.method.estimator().model != ModelArgument::Start {
         return config_err!("--start is only for --method flip-flop");
     }
-    options.extend(flags.samples.options(flags.labels.as_deref())?);
-    Options::parse(method, &options)
+    call.options.extend(flags.samples.options(flags.labels.as_deref())?);
+    Options::parse(call.method, &call.options)
         .map_err(|error| Failure::carry(DataFusionError::Configuration, error))?;
     let output = super::prepare(ctx, flags.output.as_ref(), flags.labels.as_deref(), running).await?;
 
     let (source, input) =
-        (open(&ctx.runtime_env(), &flags.samples.inputs).await?, flags.samples.input(&flags.group_by)?);
+        (open(&ctx.runtime_env(), &flags.samples.inputs).await?, flags.samples.input(group_by)?);
     let start = match start {
         Some(path) => Some(Models::read(ctx, path).await?),
         None => None,
     };
     let inputs = || source.files().into_iter().chain(start.iter().flat_map(|models| models.files.clone()));
     output.iter().try_for_each(|output| output.spare(inputs()))?;
-    let batches = estimate(ctx, &*source, &input, (method, options), start.as_ref()).await?;
+    let batches = estimate(ctx, &*source, &input, Call { start: start.as_ref(), ..call }).await?;
+    Ok((batches, output, source.to_string()))
+}
 
+pub async fn run(
+    ctx: &SessionContext,
+    (flags, group_by): (&Aggregate, &[String]),
+    call: Call<'_>,
+    start: Option<&str>,
+    running: &Running,
+) -> Result<Outcome> {
+    let (batches, output, input) = begin(ctx, (flags, group_by), call, start, running).await?;
     let (schema, printer) =
         (batches.schema(), flags.format.map(|format| Printer::new(format, batches.schema())));
     let printer = if output.is_some() { printer.map(Printer::held_back) } else { printer };
-    let report = Arc::new(Mutex::new(Report { input: source.to_string(), printer, ..Report::default() }));
+    let report = Arc::new(Mutex::new(Report { input, printer, ..Report::default() }));
     let observer = Arc::clone(&report);
     let observed = batches.map(move |batch| observer.lock().observe(batch?));
     match output {

@@ -1,6 +1,7 @@
 //! The commands, one a file.
 
 mod estimate;
+mod inference;
 mod inspect;
 mod report;
 mod score;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use kronfusion::Method;
-use kronfusion::frontend::{Address, Output, PerSample, Words};
+use kronfusion::frontend::{Address, Call, Output, PerSample, Words};
 
 use crate::Outcome;
 use crate::arguments::{Arguments, Command, Running};
@@ -23,19 +24,15 @@ pub async fn run(ctx: SessionContext, arguments: Arc<Arguments>, words: Words) -
     let (ctx, running) = (&ctx, &arguments.running);
     match &arguments.command {
         Command::Fit(fit) => {
-            estimate::run(
-                ctx,
-                &fit.aggregate,
-                (fit.method, fit.options.0.clone()),
-                fit.start.as_deref(),
-                running,
-            )
-            .await
+            let call = Call { unit: fit.unit.clone(), ..Call::new(fit.method, fit.options.0.clone()) };
+            estimate::run(ctx, (&fit.aggregate, &fit.group_by), call, fit.start.as_deref(), running).await
         }
         Command::Grams(grams) => {
-            estimate::run(ctx, &grams.aggregate, (Method::Grams, grams.options.0.clone()), None, running)
-                .await
+            let call = Call::new(Method::Grams, grams.options.0.clone());
+            estimate::run(ctx, (&grams.aggregate, &grams.group_by), call, None, running).await
         }
+        Command::Test(test) => inference::test(ctx, test, running).await,
+        Command::Compare(compare) => inference::compare(ctx, compare, running).await,
         Command::Score(score) => score::run(ctx, (score, PerSample::Scores), running, words).await,
         Command::Impute(impute) => score::run(ctx, (impute, PerSample::Filled), running, words).await,
         Command::Sql(sql) => sql::run(ctx, sql, running).await,

@@ -10,8 +10,8 @@ use std::task::{Context, Poll, Waker};
 use super::{Fitting, Method, ModelArgument, Pending, Reads, Steps};
 use crate::passes::{GramAccumulator, GramsRequest, SampleAccumulator, Scans, Survey};
 use crate::{
-    Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Model, Options, Part, Request, Result,
-    Samples, Shape, bail, ensure,
+    Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Model, Options, Part, Prediction, Request,
+    Result, Samples, Shape, Tests, bail, ensure,
 };
 
 /// An estimator with its options, for any number of groups of samples.
@@ -23,6 +23,8 @@ pub struct Estimate {
     pub options: Arc<Options>,
     /// What it runs under.
     pub job: Job,
+    /// What the units of its samples are called, if they have any.
+    pub unit: Option<String>,
     /// Whether its input is stored statistics, which cannot be scanned again.
     pub(super) of_statistics: bool,
 }
@@ -36,6 +38,10 @@ pub enum Outcome {
     Model(Box<Fit>),
     /// A model for each of a series of penalties.
     Path(Vec<Fit>),
+    /// Tests of a model.
+    Tests(Box<Tests>),
+    /// The estimators by how well they predict, best first.
+    Predictions(Vec<Prediction>),
 }
 
 /// What an estimator does next.
@@ -64,6 +70,7 @@ impl Estimate {
     pub fn for_statistics(self) -> Result<Self> {
         let Options { missing, tails, .. } = &*self.options;
         let option = match (missing, tails) {
+            _ if self.unit.is_some() => Part::setting("unit"),
             (Some(crate::Missing::Em), _) => Part::set("missing", "em"),
             (_, Some(_)) => Part::setting("tails"),
             _ if self.options.missing_value().is_some() => Part::setting("missing_value"),
@@ -89,7 +96,7 @@ impl Estimate {
         stored_mean: Option<Centring>,
     ) -> Result<Request> {
         let axes = &self.options.label(axes)?;
-        if self.options.needs_survey() {
+        if self.options.needs_survey() || self.method.estimator().reads == Reads::Survey {
             Ok(Request::new::<Survey>(axes, ()))
         } else {
             self.plain_pass(axes, model, stored_mean)
@@ -136,6 +143,7 @@ impl Estimate {
                     let outcome = fit(&mut fitting).await;
                     Outcome::Model(fitting.conclude(kind, outcome)?.into())
                 }
+                Steps::Other(_, steps) => steps(&mut fitting).await?,
                 Steps::Path(kind, fits) => Outcome::Path(match fits(&mut fitting) {
                     Ok(fits) => fits,
                     Err(error) => vec![fitting.conclude(kind, Err(error))?],
@@ -207,7 +215,8 @@ impl Outcome {
     /// The fits in it.
     pub fn into_fits(self) -> Vec<Fit> {
         match self {
-            Self::Statistics(_) => Vec::new(),
+            Self::Statistics(_) | Self::Predictions(_) => Vec::new(),
+            Self::Tests(tests) => vec![tests.fit],
             Self::Model(fit) => vec![*fit],
             Self::Path(fits) => fits,
         }
@@ -223,6 +232,12 @@ impl Outcome {
 impl Method {
     /// This estimator with these options.
     pub fn with(self, options: &Options, job: &Job) -> Estimate {
-        Estimate { method: self, options: Arc::new(options.clone()), job: job.clone(), of_statistics: false }
+        Estimate {
+            method: self,
+            options: Arc::new(options.clone()),
+            job: job.clone(),
+            unit: None,
+            of_statistics: false,
+        }
     }
 }

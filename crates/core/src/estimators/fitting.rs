@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::Estimate;
 use crate::passes::{GramAccumulator, Reservoir, SampleAccumulator, Scans};
 use crate::solvers::flip_flop::Sampled;
+use crate::units::Census;
 use crate::{
     Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Kind, Lease, Message, Model, Options, Part,
-    Result, bail, kernel, linalg, message,
+    Result, Samples, bail, kernel, linalg, message,
 };
 
 /// One group of samples on its way to a result.
@@ -20,6 +21,12 @@ pub(crate) struct Fitting {
     pub start: Option<Arc<Model>>,
     /// The account so far, which has no model yet.
     pub fit: Fit,
+    pub(super) census: Arc<Census>,
+    /// What the first pass has kept to measure errors by, and whether they are wanted.
+    pub(super) sketch: Vec<Samples>,
+    pub(super) wants_errors: bool,
+    /// The mean variance of the cells.
+    pub(super) variance: f64,
     pub(super) estimate: Estimate,
     /// The first pass until it is taken, or why there is none.
     pub(super) first: Result<Option<Accumulator>>,
@@ -36,18 +43,29 @@ impl Fitting {
         gaps: &Gaps,
         start: Option<Arc<Model>>,
     ) -> Option<Self> {
+        let census = Arc::new(first.as_ref().map(|first| first.census.clone()).unwrap_or_default());
         let (axes, first) = match first {
             Some(first) => (first.axes().clone(), Ok(Some(first))),
             None => gaps.explain().map(|(axes, error)| (axes, Err(error)))?,
         };
-        let Estimate { method, options, job, .. } = estimate.clone();
-        let fit = Fit { dropped: gaps.dropped, ..Fit::blank(method.name().into(), Kind::Product, axes) };
+        let Estimate { method, options, job, unit, .. } = estimate.clone();
+        let units = census.has_units.then(|| census.count(None));
+        let fit = Fit {
+            dropped: gaps.dropped,
+            unit,
+            units,
+            ..Fit::blank(method.name().into(), Kind::Product, axes)
+        };
         Some(Self {
             options,
             job,
             scans: Scans::default(),
             start,
             fit,
+            census,
+            sketch: Vec::new(),
+            wants_errors: true,
+            variance: 0.0,
             estimate: estimate.clone(),
             first,
             _lease: None,
@@ -101,11 +119,15 @@ impl Fitting {
     /// The first pass of an estimator that reads samples.
     pub fn samples(&mut self) -> Result<Sampled> {
         let (pass, extremes) = self.take_first()?.finish::<SampleAccumulator>()?;
-        let sampled = Sampled::new(self.axes(), pass, self.options.mean.as_ref())?;
+        let mut sampled = Sampled::new(self.axes(), pass, self.options.mean.as_ref())?;
         let variance = linalg::mean(&sampled.variances);
         self.describe(sampled.n, &sampled.centring);
         extremes.check(self.axes(), sampled.n, &sampled.kept.centre, variance)?;
         self.note_index_means(&sampled.index_means, variance);
+        (self.variance, self.sketch) = (variance, std::mem::take(&mut sampled.sketch));
+        if sampled.digest.is_none() {
+            self.scans = self.scans.holding(&sampled.kept.batches, &self.job);
+        }
         Ok(sampled)
     }
 

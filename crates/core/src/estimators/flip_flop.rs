@@ -2,14 +2,29 @@
 
 use std::borrow::Cow;
 
-use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
+use super::{Estimator, Fitting, Keys, Method, ModelArgument, Reads, Steps};
 use crate::options::Tuned;
 use crate::options::table::{
     LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, SHRINKAGE, TAILS, TOL, TRANSFORM, UPDATES,
 };
 use crate::solvers::em::{Dense, Product, Surveyed};
 use crate::solvers::flip_flop::{Demand, FlipFlop, Sampled, choose_shrinkage, is_enough, solver_bytes};
-use crate::{Centring, Error, Fit, Job, Kind, Matrix, Model, Options, Part, Result, Samples, message};
+use crate::{
+    Centring, Error, Fit, Job, Kind, Matrix, Model, OptionSpec, Options, Part, Result, Samples, message,
+};
+
+pub(super) const OPTIONS: &[&OptionSpec] = &[
+    &SHRINKAGE,
+    &UPDATES,
+    &TOL,
+    &MAX_ITERATIONS,
+    &MEAN,
+    &MISSING,
+    &MISSING_VALUE,
+    &TAILS,
+    &TRANSFORM,
+    &LABELS,
+];
 
 pub(super) static ESTIMATOR: Estimator = Estimator {
     name: "flip_flop",
@@ -18,22 +33,12 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
                   subspace. `start` is an earlier product model to \
                   iterate from.",
     example: "SELECT site, flip_flop(x, {shrinkage: 0.1}) AS model FROM trials GROUP BY site",
-    options: &[
-        &SHRINKAGE,
-        &UPDATES,
-        &TOL,
-        &MAX_ITERATIONS,
-        &MEAN,
-        &MISSING,
-        &MISSING_VALUE,
-        &TAILS,
-        &TRANSFORM,
-        &LABELS,
-    ],
+    options: OPTIONS,
+    keys: Keys::Unit,
     model: ModelArgument::Start,
     reads: Reads::Samples,
     bytes: solver_bytes,
-    steps: Steps::Model(Kind::Product, |fitting| Box::pin(fit(fitting))),
+    steps: Steps::Model(Kind::Product, |fitting| Box::pin(fit_with_errors(fitting))),
 };
 
 /// Fits the maximum-likelihood product model to samples that are in memory.
@@ -41,7 +46,14 @@ pub fn flip_flop(samples: &Samples, options: &Options) -> Result<Fit> {
     Method::FlipFlop.with(options, &Job::default()).of_samples(samples)?.into_fit()
 }
 
-async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
+async fn fit_with_errors(fitting: &mut Fitting) -> Result<(Model, f64)> {
+    let (model, residual) = fit(fitting).await?;
+    fitting.measure_errors(&model, None).await?;
+    note_few_samples(fitting, &model);
+    Ok((model, residual))
+}
+
+pub(super) async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
     let asked = fitting.options.shrinkage;
     fitting.fit.shrinkage = if let Tuned::Given(weight) = asked { Some(weight) } else { None };
     let start = fitting
@@ -60,7 +72,7 @@ async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
         Some(solution) => solution,
         None => plainly(fitting, roots).await?,
     };
-    note_few_samples(fitting, &model);
+    fitting.check_variance(&model)?;
     Ok((model, residual))
 }
 

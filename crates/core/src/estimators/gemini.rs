@@ -1,6 +1,6 @@
 //! `gemini`, after Zhou's "Gemini: graph estimation with matrix variate normal instances".
 
-use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
+use super::{Estimator, Fitting, Keys, Method, ModelArgument, Reads, Steps};
 use crate::linalg::{self, Matrix};
 use crate::options::table::{
     EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, PENALTY, RHO, TOL, TRANSFORM,
@@ -27,6 +27,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
         &TRANSFORM,
         &LABELS,
     ],
+    keys: Keys::Unit,
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: sparse::solver_bytes,
@@ -41,7 +42,9 @@ pub fn gemini(grams: &Grams, options: &Options, job: &Job) -> Result<Fit> {
 async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
     fitting.fit.penalty = Some(fitting.options.penalty());
     fitting.survey().await?;
-    let (grams, options, job) = (fitting.grams_for_a_model()?, &fitting.options, &fitting.job);
+    let grams = fitting.grams_for_a_model()?;
+    fitting.weigh_units(&grams).await?;
+    let (options, job) = (&fitting.options, &fitting.job);
     let (choice, solved) = match options.penalty() {
         Penalty::Count => graph::separately(&grams, options, job)?,
         penalty => Family::of_correlations(

@@ -2,6 +2,8 @@
 //!
 //! The SQL aggregates, the flags of the command line and the SQL reference are all made from this table.
 
+mod compare_models;
+mod errors;
 mod estimation;
 mod fitting;
 pub(crate) mod flip_flop;
@@ -11,6 +13,7 @@ mod survey;
 mod tensor_grams;
 pub(crate) mod teralasso;
 pub(crate) mod teralasso_path;
+mod tests;
 pub(crate) mod tlasso;
 
 use std::fmt;
@@ -25,7 +28,7 @@ use crate::options::OptionSpec;
 use crate::{Fit, Kind, Missing, Model, Options, Part, Result, Shape};
 
 macro_rules! table {
-    ($($(#[$doc:meta])* $variant:ident: $file:ident,)+) => {
+    ($($(#[$doc:meta])* $variant:ident: $entry:path,)+) => {
         /// One of the estimators.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
         pub enum Method { $($(#[$doc])* $variant,)+ }
@@ -36,7 +39,7 @@ macro_rules! table {
 
             /// Its entry in the table.
             pub fn estimator(self) -> &'static Estimator {
-                match self { $(Self::$variant => &$file::ESTIMATOR,)+ }
+                match self { $(Self::$variant => &$entry,)+ }
             }
         }
     };
@@ -44,19 +47,31 @@ macro_rules! table {
 
 table! {
     /// Mode Grams.
-    Grams: tensor_grams,
+    Grams: tensor_grams::ESTIMATOR,
     /// Mode Grams after whitening by a product model.
-    PartialTraces: partial_traces,
+    PartialTraces: partial_traces::ESTIMATOR,
     /// The maximum-likelihood product model.
-    FlipFlop: flip_flop,
+    FlipFlop: flip_flop::ESTIMATOR,
     /// The sparse Kronecker-sum model.
-    TeraLasso: teralasso,
+    TeraLasso: teralasso::ESTIMATOR,
     /// The sparse Kronecker-sum model at each of a series of penalties.
-    TeraLassoPath: teralasso_path,
+    TeraLassoPath: teralasso_path::ESTIMATOR,
     /// A sparse product model from the mode Grams.
-    Gemini: gemini,
+    Gemini: gemini::ESTIMATOR,
     /// A sparse product model that whitens the other modes.
-    Tlasso: tlasso,
+    Tlasso: tlasso::ESTIMATOR,
+    /// A test of every edge.
+    EdgeTests: tests::EDGES,
+    /// A test of every edge's difference between two groups.
+    EdgeDifferences: tests::DIFFERENCES,
+    /// A test of the product model.
+    Separability: tests::SEPARABILITY,
+    /// The model and both its tests.
+    AllTests: tests::ALL,
+    /// The same for two groups.
+    AllDifferences: tests::ALL_DIFFERENCES,
+    /// The held-out likelihood of each estimator.
+    CompareModels: compare_models::ESTIMATOR,
 }
 
 /// All that there is to know about one estimator.
@@ -72,7 +87,9 @@ pub struct Estimator {
     pub example: &'static str,
     /// The options that it takes.
     pub options: &'static [&'static OptionSpec],
-    /// What it takes after its samples.
+    /// The keys that it takes after its samples.
+    pub keys: Keys,
+    /// The model that it takes after those.
     pub model: ModelArgument,
     /// What its first pass gathers.
     pub reads: Reads,
@@ -81,7 +98,18 @@ pub struct Estimator {
     pub(crate) steps: Steps,
 }
 
-/// What an estimator takes after its samples.
+/// The keys that an estimator takes with each sample.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Keys {
+    /// None.
+    None,
+    /// That of its unit, or none.
+    Unit,
+    /// That of its group, and then that of its unit or none.
+    GroupAndUnit,
+}
+
+/// The model that an estimator takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ModelArgument {
     /// Nothing.
@@ -99,6 +127,8 @@ pub enum Reads {
     Grams,
     /// The samples, or what memory allows of them. It may then ask for more passes.
     Samples,
+    /// The same, without summing up those that it could keep.
+    Survey,
 }
 
 /// What an estimator returns.
@@ -110,6 +140,25 @@ pub enum Returns {
     Model(Kind),
     /// A [`Fit`] for each of a series of penalties.
     Path,
+    /// [`Tests`](crate::Tests), of which only this part is wanted.
+    Tests(Tested),
+    /// A [`Prediction`](crate::Prediction) for each estimator.
+    Predictions,
+}
+
+/// What is tested.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tested {
+    /// Each partial correlation.
+    Edges,
+    /// Each one's difference between two groups.
+    Differences,
+    /// The product model.
+    Separability,
+    /// The model and the edges.
+    All,
+    /// The model and the differences.
+    AllDifferences,
 }
 
 type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
@@ -122,6 +171,7 @@ pub(crate) enum Steps {
     /// Finds a model of this kind, and its residual.
     Model(Kind, fn(&mut Fitting) -> Pending<'_, (Model, f64)>),
     Path(Kind, fn(&mut Fitting) -> Result<Vec<Fit>>),
+    Other(Returns, fn(&mut Fitting) -> Pending<'_, Outcome>),
 }
 
 impl Estimator {
@@ -131,6 +181,7 @@ impl Estimator {
             Steps::Statistics => Returns::Statistics,
             Steps::Model(kind, _) => Returns::Model(kind),
             Steps::Path(..) => Returns::Path,
+            Steps::Other(returns, _) => returns,
         }
     }
 
@@ -141,7 +192,7 @@ impl Estimator {
 
     /// Whether it may ask for more passes than one, with some options or other.
     pub fn may_rescan(&self) -> bool {
-        self.reads == Reads::Samples || self.options.iter().any(|option| option.name == "transform")
+        self.reads != Reads::Grams || self.options.iter().any(|option| option.name == "transform")
     }
 
     /// How it is called in SQL.
@@ -151,8 +202,13 @@ impl Estimator {
             ModelArgument::Whitening => ", model",
             ModelArgument::Start => " [, start]",
         };
+        let keys = match self.keys {
+            Keys::None => "",
+            Keys::Unit => " [, unit]",
+            Keys::GroupAndUnit => ", group [, unit]",
+        };
         format!(
-            "{}(x{}{model} [, options])",
+            "{}(x{}{keys}{model} [, options])",
             self.name,
             if self.takes_statistics() { " or grams" } else { "" }
         )

@@ -1,6 +1,6 @@
 //! `partial_traces`.
 
-use super::{Estimator, ModelArgument, Reads, Steps};
+use super::{Estimator, Keys, ModelArgument, Reads, Steps};
 use crate::options::table::{LABELS, MEAN, MISSING, MISSING_VALUE};
 
 pub(super) static ESTIMATOR: Estimator = Estimator {
@@ -11,6 +11,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
                   model was fitted with. A row whose model is NULL is skipped.",
     example: "SELECT partial_traces(x, (SELECT model FROM fitted))['gram'][1] FROM trials",
     options: &[&MEAN, &MISSING, &MISSING_VALUE, &LABELS],
+    keys: Keys::None,
     model: ModelArgument::Whitening,
     reads: Reads::Grams,
     bytes: super::tensor_grams::statistics_bytes,

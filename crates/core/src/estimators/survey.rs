@@ -33,6 +33,11 @@ impl Fitting {
         self.survey_with(Transforming::Standardize).await
     }
 
+    /// Takes a first pass that is a survey, only to keep its samples for later passes.
+    pub fn hold(&mut self) -> Result<()> {
+        self.surveyed(false).map(drop)
+    }
+
     async fn take_survey_again(&mut self) -> Result<()> {
         self.first = Ok(Some(self.scans.accumulate(Request::new::<Survey>(self.axes(), ())).await?));
         Ok(())
@@ -73,7 +78,7 @@ impl Fitting {
             let rows = self.fit.n.div_ceil(rayon::current_num_threads() as u64) as usize;
             let pieces = kept.iter().flat_map(|batch| batch.chunks(rows)).collect_vec();
             let transformed =
-                pieces.par_iter().map(|piece| transform.apply(piece)).collect::<Result<Vec<_>>>()?;
+                pieces.par_iter().map(|piece| piece.transformed(&transform)).collect::<Result<Vec<_>>>()?;
             self.scans.holding(&transformed, &self.job)
         } else {
             self.scans.scanning()
@@ -109,8 +114,9 @@ impl Fitting {
         };
         let variances = (0..shape.cells()).zip(mean.iter().cycle()).map(spread).collect_vec();
         check_overflow(kernel::all_finite(&variances))?;
+        self.variance = linalg::mean(&variances);
         if suspicious {
-            extremes.check(&axes, n, &mean, linalg::mean(&variances))?;
+            extremes.check(&axes, n, &mean, self.variance)?;
         }
         survey.reservoir.join_loose();
         let kept = survey.reservoir.batches().to_vec();

@@ -1,6 +1,6 @@
 //! `tensor_grams`.
 
-use super::{Estimator, ModelArgument, Reads, Steps};
+use super::{Estimator, Keys, ModelArgument, Reads, Steps};
 use crate::options::table::{LABELS, MEAN, MISSING, MISSING_VALUE};
 use crate::{GramAccumulator, Shape};
 
@@ -11,6 +11,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
                   statistics, it merges them, with the result of one scan of all their rows.",
     example: "SELECT site, tensor_grams(x)['n'] AS n FROM trials GROUP BY site",
     options: &[&MEAN, &MISSING, &MISSING_VALUE, &LABELS],
+    keys: Keys::None,
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: statistics_bytes,

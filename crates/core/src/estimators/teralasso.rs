@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
+use super::{Estimator, Fitting, Keys, Method, ModelArgument, Reads, Steps};
 use crate::options::Sparsity;
 use crate::options::table::{
     EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, PENALTY, RHO, TAILS, TOL, TRANSFORM,
@@ -30,6 +30,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
         &TRANSFORM,
         &LABELS,
     ],
+    keys: Keys::Unit,
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: sparse::solver_bytes,
@@ -60,6 +61,7 @@ async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
         }
     }
     let grams = grams.map_or_else(|| fitting.grams_for_a_model(), Ok)?;
+    fitting.weigh_units(&grams).await?;
     let (choice, solved) = sparse::solve_sum(&grams, &fitting.options, &fitting.job)?;
     fitting.record(choice);
     sum_model(fitting, &grams, &solved)

@@ -1,6 +1,6 @@
 //! `teralasso_path`.
 
-use super::{Estimator, Fitting, Method, ModelArgument, Reads, Steps};
+use super::{Estimator, Fitting, Keys, Method, ModelArgument, Reads, Steps};
 use crate::options::table::{LABELS, MEAN, MISSING, MISSING_VALUE, TOL};
 use crate::solvers::sparse::{self, Choice, Family, Solved};
 use crate::{Fit, Grams, Job, Kind, Options, PathPoint, Penalty, Result};
@@ -12,6 +12,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
                   lower is better.",
     example: "SELECT p['edges'], p['score'] FROM (SELECT unnest(teralasso_path(x)) AS p FROM trials)",
     options: &[&TOL, &MEAN, &MISSING, &MISSING_VALUE, &LABELS],
+    keys: Keys::None,
     model: ModelArgument::None,
     reads: Reads::Grams,
     bytes: sparse::solver_bytes,
@@ -30,7 +31,12 @@ fn fits(fitting: &mut Fitting) -> Result<Vec<Fit>> {
     let (grams, tol, job) = (fitting.grams_for_a_model()?, fitting.options.tol, fitting.job.clone());
     let mut fits = Vec::new();
     let mut keep = |point: &PathPoint, solved: &Solved| {
-        fitting.record(Choice { rho: point.rho.clone(), path: vec![point.clone()], note: None });
+        fitting.record(Choice {
+            effects: None,
+            rho: point.rho.clone(),
+            path: vec![point.clone()],
+            note: None,
+        });
         let solution = super::teralasso::sum_model(fitting, &grams, &solved.estimate());
         fitting.conclude(Kind::Sum, solution).map(|fit| fits.push(fit))
     };

@@ -166,6 +166,16 @@ impl Model {
         &self.mean
     }
 
+    /// The same model about another mean of as many values.
+    pub(crate) fn moved_to(self, mean: Vec<f64>) -> Self {
+        Self { mean, ..self }
+    }
+
+    /// The mean variance of a product model's cells.
+    pub(crate) fn variance(&self) -> Result<f64> {
+        Ok(self.covariance_roots()?.iter().map(|root| root.squared_norm_l2() / root.nrows() as f64).product())
+    }
+
     /// Records the structure of mean that the model was fitted with.
     pub fn with_centring(self, centring: Option<Centring>) -> Self {
         Self { centring, ..self }

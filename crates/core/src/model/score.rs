@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::{ChiSquared, StandardNormal};
 use statrs::function::gamma::ln_gamma;
 
-use super::gaps::Completed;
+use super::gaps::{Completed, Spread};
 use super::{Kind, Model};
 use crate::kernel::Sums;
 use crate::kernel::{self, Offset};
@@ -138,6 +138,21 @@ impl Model {
             });
         }
         Ok(white)
+    }
+
+    /// Samples in a product model's own units as its equations see them: completed, whitened by the triangular roots,
+    /// and multiplied by the roots of their weights.
+    pub(crate) fn weighed(&self, samples: &Samples, spread: Option<&mut Spread>) -> Result<Vec<f64>> {
+        let Completed { mut values, observed, .. } = self.complete(samples, spread)?;
+        self.roots()?.traversal().run(&mut values, &mut Sums::default());
+        for (sample, observed) in values.chunks_mut(self.shape().cells()).zip(observed) {
+            if let Some(root) =
+                self.tails.map(|nu| kernel::t_weight(nu, observed, kernel::dot(sample, sample)).sqrt())
+            {
+                sample.iter_mut().for_each(|x| *x *= root);
+            }
+        }
+        Ok(values)
     }
 
     /// One sample for each seed. A model and a seed always give the same sample, up to rounding.

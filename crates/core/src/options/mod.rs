@@ -131,7 +131,7 @@ pub struct Options {
     /// What to do with incomplete samples, if that was said.
     pub(crate) missing: Option<Missing>,
     /// A code that stands for a missing cell.
-    missing_value: Option<f64>,
+    pub(crate) missing_value: Option<f64>,
     /// The degrees of freedom of a t; `None` for a Gaussian.
     pub(crate) tails: Option<Tuned>,
     /// The transform, if one was named.
@@ -149,7 +149,9 @@ pub struct Options {
     /// How sparse a model is to be.
     pub(crate) sparsity: Sparsity,
     /// The penalty, if one was named.
-    penalty: Option<Penalty>,
+    pub(crate) penalty: Option<Penalty>,
+    /// The share of each mode's fibres that count in the choice of a graph. It is measured, and no option sets it.
+    pub(crate) worth: Option<Vec<f64>>,
 }
 
 impl Default for Options {
@@ -167,6 +169,7 @@ impl Default for Options {
             updates: None,
             sparsity: Sparsity::Chosen,
             penalty: None,
+            worth: None,
         }
     }
 }
@@ -228,6 +231,11 @@ impl Options {
         } else {
             Penalty::Count
         })
+    }
+
+    /// Whether BIC chooses the graph under the count penalty, as it does by default.
+    pub(crate) fn chooses_by_count(&self) -> bool {
+        self.penalty() == Penalty::Count && self.sparsity == Sparsity::Chosen
     }
 
     /// The same without a limit on iterations.

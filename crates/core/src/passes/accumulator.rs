@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{AnyPass, AnyRequest, AnyState, Listed};
+use super::{AnyPass, AnyRequest, AnyState, Listed, View};
 use crate::kernel::Extremes;
+use crate::units::{Census, Origin};
 use crate::{Axes, Grams, Job, Result, Samples, Transform, Width, bail, ensure, wire};
 
 /// A pass that an estimator asks for. It holds all that is needed to run the pass anywhere.
@@ -15,12 +16,13 @@ pub struct Request {
     axes: Axes,
     pass: Arc<AnyRequest>,
     /// What is done to the samples first.
+    pub(super) view: Option<Arc<View>>,
     pub(super) transform: Option<Arc<Transform>>,
 }
 
 impl Request {
     pub(crate) fn new<P: Listed>(axes: &Axes, request: P::Request) -> Self {
-        Self { axes: axes.clone(), pass: Arc::new(P::request(request)), transform: None }
+        Self { axes: axes.clone(), pass: Arc::new(P::request(request)), view: None, transform: None }
     }
 
     /// An empty accumulator for the pass, or for a part of it.
@@ -30,6 +32,7 @@ impl Request {
             request,
             job,
             extremes: Extremes::default(),
+            census: Census::default(),
             waiting: Vec::new(),
             waiting_bytes: 0,
             pass: None,
@@ -43,13 +46,13 @@ impl Request {
 
     /// The request as bytes.
     pub fn encode(&self) -> Result<Vec<u8>> {
-        wire::encode(&(&self.axes, &*self.pass, self.transform.as_deref()))
+        wire::encode(&(&self.axes, &*self.pass, self.view.as_deref(), self.transform.as_deref()))
     }
 
     /// Reads what [`Self::encode`] wrote.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (axes, pass, transform): (_, _, Option<Transform>) = wire::decode(bytes)?;
-        Ok(Self { axes, pass: Arc::new(pass), transform: transform.map(Arc::new) })
+        let (axes, pass, view, transform): (_, _, Option<View>, Option<Transform>) = wire::decode(bytes)?;
+        Ok(Self { axes, pass: Arc::new(pass), view: view.map(Arc::new), transform: transform.map(Arc::new) })
     }
 }
 
@@ -62,6 +65,7 @@ pub struct Accumulator {
     request: Request,
     job: Job,
     extremes: Extremes,
+    pub(crate) census: Census,
     waiting: Vec<Samples>,
     waiting_bytes: usize,
     pass: Option<AnyPass>,
@@ -79,6 +83,7 @@ pub struct State {
 #[derive(Serialize, Deserialize)]
 struct Summary {
     extremes: Extremes,
+    census: Census,
     pass: Option<AnyState>,
     /// The first `waiting` are not in the pass yet, and the others go with it.
     batches: Vec<Batch>,
@@ -89,6 +94,7 @@ struct Summary {
 struct Batch {
     width: Width,
     rounding: f64,
+    origins: Option<Vec<Origin>>,
     /// Whether its values are the next of the shared ones, and not those here.
     shared: bool,
     #[serde(with = "wire::bytes")]
@@ -115,6 +121,7 @@ impl Accumulator {
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + self.waiting_bytes
+            + self.census.bytes()
             + self.waiting.capacity() * size_of::<Samples>()
             + self.pass.as_ref().map_or(0, AnyPass::bytes)
     }
@@ -126,9 +133,15 @@ impl Accumulator {
 
     /// Adds samples. They may have a NaN only if the estimator was given `missing: 'em'`.
     pub fn push(&mut self, samples: &Samples) -> Result<()> {
+        let seen = self.request.view.as_ref().map(|view| view.apply(samples));
+        let samples = seen.as_ref().unwrap_or(samples);
         self.axes().shape().expect(samples.shape())?;
+        if samples.is_empty() {
+            return Ok(());
+        }
+        samples.stated_origins().map_or(Ok(()), |origins| self.census.note(origins))?;
         let transformed =
-            self.request.transform.as_ref().map(|transform| transform.apply(samples)).transpose()?;
+            self.request.transform.as_ref().map(|transform| samples.transformed(transform)).transpose()?;
         let samples = transformed.as_ref().unwrap_or(samples);
         let extremes = samples.extremes().or_else(|| {
             // The mean of the other values is at neither end of their range.
@@ -189,11 +202,17 @@ impl Accumulator {
         let batch = |samples: &Samples| Batch {
             width: samples.width(),
             rounding: samples.rounding(),
+            origins: samples.stated_origins().map(|origins| origins.each.clone()),
             shared: is_shared(samples),
             values: if is_shared(samples) { Bytes::new() } else { samples.bytes().clone() },
         };
-        let summary =
-            Summary { extremes: self.extremes, pass, batches: samples.iter().map(batch).collect(), waiting };
+        let summary = Summary {
+            extremes: self.extremes,
+            census: self.census,
+            pass,
+            batches: samples.iter().map(batch).collect(),
+            waiting,
+        };
         Ok(State {
             summary: wire::encode(&(&self.request.axes, summary))?.into(),
             shared: samples.into_iter().filter(is_shared).map(|samples| samples.bytes().clone()).collect(),
@@ -213,11 +232,14 @@ impl Accumulator {
         let mut shared = state.shared.into_iter();
         let samples = |batch: Batch| {
             let values = if batch.shared { shared.next().unwrap_or_default() } else { batch.values };
-            Ok(Samples::from_bytes(axes.shape().clone(), batch.width, values)?.with_rounding(batch.rounding))
+            Ok(Samples::from_bytes(axes.shape().clone(), batch.width, values)?
+                .with_rounding(batch.rounding)
+                .with_origins(batch.origins))
         };
         let mut waiting = summary.batches.into_iter().map(samples).collect::<Result<Vec<_>>>()?;
         let kept = waiting.split_off(summary.waiting.min(waiting.len()));
         self.extremes.merge(summary.extremes);
+        self.census.merge(summary.census)?;
         summary.pass.map_or(Ok(()), |pass| self.open()?.merge(pass, kept))?;
         waiting.iter().try_for_each(|samples| self.add(samples))
     }

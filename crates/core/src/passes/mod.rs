@@ -9,11 +9,15 @@ mod expectation;
 mod fill;
 mod gaps;
 mod grams;
+mod influence;
+mod likelihood;
 mod moments;
 mod ranks;
 mod reservoir;
 mod samples;
 mod scans;
+mod sketch;
+mod split;
 mod survey;
 mod traces;
 
@@ -26,13 +30,17 @@ pub use gaps::Gaps;
 pub(crate) use gaps::{leave_out, name_cells};
 pub use grams::GramAccumulator;
 pub(crate) use grams::GramsRequest;
+pub(crate) use influence::{Influence, InfluencePass, InfluenceRequest};
+pub(crate) use likelihood::{Likelihood, LikelihoodPass, LikelihoodRequest};
 pub(crate) use moments::Moments;
 pub(crate) use ranks::{RankCounts, ValueSample};
 pub(crate) use reservoir::Reservoir;
 pub(crate) use samples::SampleAccumulator;
-pub(crate) use scans::{Scans, at_once};
+pub(crate) use scans::{Scans, View, at_once};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+pub(crate) use sketch::Sketch;
+pub(crate) use split::{Split, SplitRequest};
 pub(crate) use survey::{Cells, Survey};
 pub(crate) use traces::{TraceAccumulator, TracesRequest};
 
@@ -86,7 +94,7 @@ macro_rules! passes {
         pub(crate) enum AnyPass { $($name(Box<$pass>),)+ }
 
         #[derive(Serialize, Deserialize)]
-        enum AnyState { $($name(Box<<$pass as Pass>::State>),)+ }
+        pub(crate) enum AnyState { $($name(Box<<$pass as Pass>::State>),)+ }
 
         impl AnyRequest {
             fn open(&self, axes: &Axes, job: &Job) -> Result<AnyPass> {
@@ -150,4 +158,8 @@ passes! {
     Values: ValueSample,
     Ranks: RankCounts,
     Expectation: ExpectationPass,
+    Sketch: Sketch,
+    Influence: InfluencePass,
+    Likelihood: LikelihoodPass,
+    Split: Split,
 }

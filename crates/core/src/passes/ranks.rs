@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::Pass;
-use super::digest::hash;
 use crate::samples::with_values;
+use crate::units::hash;
 use crate::wire::Floats;
 use crate::{Axes, Centring, Job, Quantiles, Real, Result, Samples, Shape, ensure};
 

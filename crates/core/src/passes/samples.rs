@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
 use super::digest::Digest;
 use super::moments::{MomentAccumulator, Moments};
 use super::reservoir::{ALLOWANCE, Reservoir};
-use crate::{Axes, Job, Result, Samples, Shape, ensure};
+use super::{Pass, Sketch};
+use crate::{Axes, Job, Lease, Result, Samples, Shape, ensure};
 
 /// The most bytes of a subsample. A larger one would cost more to fit than it saves in scans.
 pub(super) const SUBSAMPLE: usize = 96 << 20;
@@ -29,6 +29,8 @@ pub(crate) struct SampleAccumulator {
     moments: Option<MomentAccumulator>,
     /// Of the samples in `moments`.
     digest: Digest,
+    /// Of the same, for as long as memory is granted.
+    sketch: Option<(Sketch, Lease)>,
 }
 
 /// What a [`SampleAccumulator`] knows beside the samples that it kept.
@@ -41,6 +43,8 @@ pub(crate) struct SampleState {
     halvings: u32,
     /// The moments and the digest of all samples, unless all were kept.
     pub summary: Option<(Moments, Digest)>,
+    /// How many of the last batches that go with it are a [`Sketch`] of all samples, unless that was given up.
+    sketched: Option<usize>,
 }
 
 impl Pass for SampleAccumulator {
@@ -58,6 +62,7 @@ impl Pass for SampleAccumulator {
             most_kept,
             moments: None,
             digest: Digest::default(),
+            sketch: Some((Sketch::new(axes.shape(), true), job.lease())),
         })
     }
 
@@ -71,17 +76,17 @@ impl Pass for SampleAccumulator {
         self.rounding = self.rounding.max(samples.rounding());
         if let Some(moments) = &mut self.moments {
             moments.push(std::slice::from_ref(samples))?;
-            self.digest.add(Digest::of(samples));
+            self.note(samples);
         }
         self.reservoir.offer(samples, 0);
         self.make_room()
     }
 
     fn state(self) -> Result<(SampleState, Vec<Samples>)> {
-        self.finish().map(|(state, reservoir)| (state, reservoir.batches().to_vec()))
+        self.finish().map(|(state, reservoir, sketch)| (state, [reservoir.batches(), &sketch].concat()))
     }
 
-    fn merge(&mut self, part: SampleState, kept: Vec<Samples>) -> Result<()> {
+    fn merge(&mut self, part: SampleState, mut kept: Vec<Samples>) -> Result<()> {
         self.rounding = self.rounding.max(part.rounding);
         let Some((moments, digest)) = part.summary else {
             return kept.iter().try_for_each(|samples| self.push(samples));
@@ -91,6 +96,9 @@ impl Pass for SampleAccumulator {
         ensure!(fits, Input, "a partial result does not fit shape {}", self.shape);
         self.summarise(moments.spread.len() == p * p)?.merge(part.n, moments)?;
         self.digest.add(digest);
+        let sketched = kept.split_off(kept.len().saturating_sub(part.sketched.unwrap_or(0)));
+        self.sketch.take_if(|_| part.sketched.is_none());
+        self.sketch.iter_mut().try_for_each(|(sketch, _)| sketch.merge((), sketched.clone()))?;
         self.n += part.n;
         self.reservoir.thin_to(part.halvings);
         kept.iter().for_each(|samples| self.reservoir.offer(samples, part.halvings));
@@ -107,6 +115,12 @@ impl Pass for SampleAccumulator {
 }
 
 impl SampleAccumulator {
+    fn note(&mut self, samples: &Samples) {
+        let origins = samples.origins();
+        self.digest.add(Digest::of_origins(&origins));
+        self.sketch.iter_mut().for_each(|(sketch, _)| sketch.offer(samples, &origins));
+    }
+
     /// Starts on the moments, if it has not already.
     fn summarise(&mut self, scatter: bool) -> Result<&mut MomentAccumulator> {
         let moments = match self.moments.take() {
@@ -114,7 +128,7 @@ impl SampleAccumulator {
             None => {
                 let mut moments = MomentAccumulator::new(&self.shape, scatter)?;
                 moments.push(self.reservoir.batches())?;
-                self.reservoir.batches().iter().for_each(|samples| self.digest.add(Digest::of(samples)));
+                Vec::from(self.reservoir.batches()).iter().for_each(|samples| self.note(samples));
                 moments
             }
         };
@@ -139,16 +153,28 @@ impl SampleAccumulator {
             SUBSAMPLE.min(self.most_kept)
         };
         self.reservoir.shrink_to(cap);
+        self.sketch.take_if(|(sketch, lease)| !lease.resize(sketch.bytes(), true));
         Ok(())
     }
 
-    /// The state, and the reservoir with its samples and the memory for them.
-    pub fn finish(self) -> Result<(SampleState, Reservoir)> {
-        let Self { n, rounding, mut reservoir, moments, digest, .. } = self;
+    /// The state, the reservoir with its samples and the memory for them, and any sketch.
+    pub fn finish(self) -> Result<(SampleState, Reservoir, Vec<Samples>)> {
+        let Self { n, rounding, mut reservoir, moments, digest, sketch, .. } = self;
+        let sketch = sketch.map(|(sketch, _)| sketch.batches());
         reservoir.join_loose();
         let moments = moments.map(MomentAccumulator::finish).transpose()?.flatten();
         let summary = moments.map(|(_, moments)| (moments, digest));
-        Ok((SampleState { n, rounding, halvings: reservoir.halvings(), summary }, reservoir))
+        Ok((
+            SampleState {
+                n,
+                rounding,
+                halvings: reservoir.halvings(),
+                summary,
+                sketched: sketch.as_ref().map(Vec::len),
+            },
+            reservoir,
+            sketch.unwrap_or_default(),
+        ))
     }
 }
 

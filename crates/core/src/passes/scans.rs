@@ -6,20 +6,42 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use itertools::Itertools;
 use parking_lot::Mutex;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::{Accumulator, Listed, Request};
+use crate::units::{Dealing, Origin};
 use crate::{Axes, Job, Result, Samples, Transform, bail};
 
 /// Fewer values are not worth a second thread.
 const SHARED_VALUES: usize = 1 << 14;
+
+/// The samples as one fit of a cross-validation sees them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct View {
+    pub dealing: Dealing,
+    /// The folds that are held out.
+    pub without: Vec<usize>,
+    /// Whether each sample is one long vector.
+    pub is_flat: bool,
+}
+
+impl View {
+    pub fn apply(&self, samples: &Samples) -> Samples {
+        let is_kept = |origin: &Origin| !self.without.contains(&self.dealing.fold(origin.unit));
+        let kept = samples.take(&samples.origins().iter().positions(is_kept).collect_vec());
+        if self.is_flat { kept.flattened() } else { kept }
+    }
+}
 
 /// The line between an estimator and its driver.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Scans {
     exchange: Arc<Mutex<Exchange>>,
     /// What every pass does to the samples first.
+    pub view: Option<Arc<View>>,
     pub transform: Option<Arc<Transform>>,
     /// All the samples, transformed already, if the estimator holds them. Passes then need no driver.
     held: Option<(Arc<[Samples]>, Job)>,
@@ -49,6 +71,15 @@ impl Scans {
     /// The same line, with passes that the driver runs.
     pub fn scanning(&self) -> Self {
         Self { held: None, ..self.clone() }
+    }
+
+    /// The same line, with passes over a view of the samples.
+    pub fn viewing(&self, view: View) -> Self {
+        let seen = |batches: &[Samples]| {
+            batches.iter().map(|samples| view.apply(samples)).filter(|seen| !seen.is_empty()).collect()
+        };
+        let held = self.held.as_ref().map(|(batches, job)| (seen(batches), job.clone()));
+        Self { held, view: Some(view.into()), ..self.clone() }
     }
 
     pub fn is_held(&self) -> bool {
@@ -93,7 +124,7 @@ impl Scans {
             let mut pass = request.accumulator(job);
             return batches.iter().try_for_each(|samples| pass.push(samples)).map(|()| pass);
         }
-        request.transform.clone_from(&self.transform);
+        (request.view, request.transform) = (self.view.clone(), self.transform.clone());
         self.exchange.lock().request = Some(request);
         std::future::poll_fn(|_| self.exchange.lock().reply.take().map_or(Poll::Pending, Poll::Ready)).await
     }

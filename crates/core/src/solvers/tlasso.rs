@@ -10,10 +10,11 @@ use super::flip_flop::{FlipFlop, Iterate, Sampled, Update, diagonal_roots, diver
 use super::graph::{Criterion, ModeGraph, differs_much};
 use super::sparse::{self, Choice, Factors, Family};
 use super::teralasso::Problem;
+use crate::inference::{Gauge, worth_of};
 use crate::linalg::{self, Matrix};
 use crate::model::whitener;
 use crate::options::Sparsity;
-use crate::{Axes, Job, Model, Options, PathPoint, Penalty, Result};
+use crate::{Axes, Job, Kind, Model, Options, PathPoint, Penalty, Result};
 
 /// The other modes will move a factor again, so it is solved only to this share of the largest residual.
 const STEP_ACCURACY: f64 = 0.02;
@@ -28,6 +29,8 @@ const NEARLY_DONE: f64 = 3.0;
 const CHOICE_ACCURACY: f64 = 1e-4;
 /// On real data a few edges near their price come and go for ever, and more sweeps than this predict no better.
 const CHOOSING_SWEEPS: usize = 4;
+/// Up to so many samples are all measured for their worth, so that their graph is the same in any units.
+pub(crate) const MEASURED_WHOLE: u64 = 8192;
 
 /// Makes each factor a sparse estimate from its mode's correlations.
 #[derive(Debug, Clone)]
@@ -56,7 +59,7 @@ pub(crate) async fn solve(
     solver: &mut FlipFlop<'_>,
     sampled: &Sampled,
     options: &Options,
-    job: &Job,
+    gauge: &Gauge,
 ) -> Result<(Iterate<Sparse>, Choice)> {
     let factors = solver.first_roots().iter().map(whitener::square).collect();
     let update = Sparse {
@@ -67,8 +70,8 @@ pub(crate) async fn solve(
         extrapolates: true,
     };
     match options.penalty() {
-        Penalty::Count => counted(solver, update, sampled, options, job).await,
-        _ => penalised(solver, update, sampled, options, job).await,
+        Penalty::Count => counted(solver, update, sampled, options, gauge).await,
+        _ => penalised(solver, update, sampled, options, &gauge.job).await,
     }
 }
 
@@ -78,13 +81,14 @@ async fn counted(
     mut update: Sparse,
     sampled @ Sampled { axes, n, centring, .. }: &Sampled,
     options: &Options,
-    job: &Job,
+    gauge @ Gauge { job, .. }: &Gauge,
 ) -> Result<(Iterate<Sparse>, Choice)> {
     let (sizes, values) = (axes.shape().sizes(), *n as f64 * axes.shape().cells() as f64);
-    let criteria = Criterion::of_modes(axes.shape(), *n, centring, &vec![1.0; sizes.len()], options)?;
+    let criteria =
+        |options: &Options| Criterion::of_modes(axes.shape(), *n, centring, &vec![1.0; sizes.len()], options);
     let mut graphs = sizes
         .iter()
-        .zip(&criteria)
+        .zip(&criteria(options)?)
         .map(|(&d, criterion)| ModeGraph::empty(d, criterion.clone()))
         .collect_vec();
     let roots = diagonal_roots(axes.shape(), &sampled.variances);
@@ -93,17 +97,13 @@ async fn counted(
     let mut iterate = solver.begin(update, Some(roots)).await?;
     let point = |iterate: &Iterate<Sparse>, graphs: &[ModeGraph]| {
         let edges = graphs.iter().map(ModeGraph::edges).collect_vec();
-        PathPoint {
-            rho: Vec::new(),
-            score: values * iterate.objective() + Criterion::total(&criteria, &edges),
-            edges,
-        }
+        PathPoint { rho: Vec::new(), score: values * iterate.objective(), edges }
     };
     // The smallest mode is the best known before the others are whitened.
     let modes = (0..sizes.len()).sorted_by_key(|&mode| sizes[mode]).collect_vec();
-    let (mut path, mut settled) = (Vec::new(), 0);
+    let (mut path, mut settled, mut effects) = (Vec::new(), 0, None);
     let steps = (CHOOSING_SWEEPS * modes.len()).min(options.max_iterations.unwrap_or(usize::MAX));
-    for &mode in modes.iter().cycle().take(steps) {
+    for (step, &mode) in (1..).zip(modes.iter().cycle().take(steps)) {
         solver.measure(&mut iterate, mode).await?;
         path.extend(path.is_empty().then(|| point(&iterate, &graphs)));
         let before = iterate.update.factors[mode].clone();
@@ -113,6 +113,22 @@ async fn counted(
         job.report_edges(graphs.iter().map(ModeGraph::edges).sum())?;
         let changed = differs_much(&before, &iterate.update.factors[mode]);
         settled = if changed || iterate.steps() <= modes.len() { 0 } else { settled + 1 };
+        // By now the other modes are white enough that what is left of the variance is the samples' own.
+        if step == (if modes.len() == 1 { 1 } else { 2 * modes.len() }) && options.chooses_by_count() {
+            let model = Model::new(
+                Kind::Product,
+                axes.clone(),
+                sampled.kept.centre.to_vec(),
+                iterate.update.factors.clone(),
+            )?;
+            effects = gauge.effects(&model, MEASURED_WHOLE).await?;
+            if let Some(worth) = effects.as_deref().and_then(worth_of) {
+                let criteria = criteria(&Options { worth: Some(worth), ..options.clone() })?;
+                graphs.iter_mut().zip(criteria).for_each(|(graph, criterion)| graph.criterion = criterion);
+                (iterate.update.rule, settled) = (Rule::Choosing(graphs.clone()), 0);
+                continue;
+            }
+        }
         if settled == modes.len() || modes.len() == 1 {
             break;
         }
@@ -121,9 +137,13 @@ async fn counted(
     solver.converge(&mut iterate, options.tol).await?;
     path.pop();
     path.push(point(&iterate, &graphs));
-    let baseline = path[0].score;
-    path.iter_mut().for_each(|point| point.score -= baseline);
-    Ok((iterate, Choice { rho: Vec::new(), path, note: graphs.into_iter().find_map(|graph| graph.note) }))
+    let (baseline, criteria) =
+        (path[0].score, graphs.iter().map(|graph| graph.criterion.clone()).collect_vec());
+    path.iter_mut().for_each(|point| point.score += Criterion::total(&criteria, &point.edges) - baseline);
+    Ok((
+        iterate,
+        Choice { rho: Vec::new(), path, effects, note: graphs.into_iter().find_map(|graph| graph.note) },
+    ))
 }
 
 async fn penalised(

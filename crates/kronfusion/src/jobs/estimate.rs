@@ -22,13 +22,34 @@ use crate::sources::Source;
 /// A result up to this size is put in the order of its keys. A larger one is streamed as it comes.
 const SORTED_BYTES: usize = 64 << 20;
 
-/// The input's keys, and then the `model` or the `grams` of each group.
+/// An estimator with all that it takes but its samples.
+#[derive(Debug)]
+pub struct Call<'a> {
+    /// The estimator.
+    pub method: Method,
+    /// Its options, as SQL names them.
+    pub options: Map<String, Value>,
+    /// The column of the groups to compare, if it compares any.
+    pub compare: Option<String>,
+    /// The column of the units.
+    pub unit: Option<String>,
+    /// The models to iterate from.
+    pub start: Option<&'a Models>,
+}
+
+impl Call<'_> {
+    /// An estimator that takes only its options.
+    pub fn new(method: Method, options: Map<String, Value>) -> Self {
+        Self { method, options, compare: None, unit: None, start: None }
+    }
+}
+
+/// The input's keys, and then the result of each group, which is named `grams` for statistics and otherwise `model`.
 pub async fn estimate(
     ctx: &SessionContext,
     source: &dyn Source,
     input: &Input,
-    (method, options): (Method, Map<String, Value>),
-    start: Option<&Models>,
+    Call { method, options, compare, unit, start }: Call<'_>,
 ) -> Result<SendableRecordBatchStream> {
     let name = if method.estimator().returns() == Returns::Statistics { "grams" } else { "model" };
     if input.keys.iter().any(|key| key == name) {
@@ -39,9 +60,11 @@ pub async fn estimate(
     if let Some(subsampling) = source.subsampling() {
         ctx.state_ref().write().config_mut().set_extension(Arc::new(subsampling));
     }
-    let Selected { mut frame, samples, keys, sources, .. } =
-        input.select(ctx, &Table::of(source, false)?).await?;
-    let mut arguments = vec![samples];
+    let with_units =
+        Input { keys: input.keys.iter().cloned().chain(compare).chain(unit).collect(), ..input.clone() };
+    let Selected { mut frame, samples, mut keys, sources, .. } =
+        with_units.select(ctx, &Table::of(source, false)?).await?;
+    let mut arguments = [vec![samples], keys.split_off(input.keys.len())].concat();
     if let Some(models) = start {
         // Where an iteration starts does not change where it ends, so one model will do for all groups.
         let own = if models.is_one() { Vec::new() } else { models.keys.clone() };

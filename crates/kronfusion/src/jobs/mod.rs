@@ -6,10 +6,10 @@ mod score;
 mod sql;
 
 use datafusion::error::DataFusionError;
-pub use estimate::estimate;
+pub use estimate::{Call, estimate};
 use kronfusion_core::{Part, Wording, message};
 use kronfusion_udfs::Failure;
-pub use models::{ModelFile, Models};
+pub use models::{ModelFile, Models, read_tests_file};
 pub use score::{Gaps, Numbers, PerSample, Scoring};
 pub use sql::{execute, register_table};
 

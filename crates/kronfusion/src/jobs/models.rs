@@ -12,8 +12,8 @@ use datafusion::logical_expr::{Expr, ExprSchemable, Operator, binary_expr, cast,
 use datafusion::prelude::{DataFrame, SessionContext, ident};
 use futures::TryStreamExt;
 use itertools::Itertools;
-use kronfusion_arrow::stored::{Column, Stored};
-use kronfusion_core::{Axes, Fit, Model};
+use kronfusion_arrow::stored::{Column, Stored, read_pairs};
+use kronfusion_core::{Axes, Fit, Model, Pairs};
 use kronfusion_udfs::execution::{pack_model, shared_model};
 
 use crate::ParquetTable;
@@ -74,6 +74,25 @@ impl ModelFile {
     pub fn fit(&self, row: usize) -> Result<Option<Fit>> {
         fit(&self.name, &self.models, row)
     }
+}
+
+/// The pairs of a file that `kronfusion test` wrote, and the files that were read. `None` if it is another kind of file.
+pub async fn read_tests_file(
+    ctx: &SessionContext,
+    path: &str,
+    filter: Option<&str>,
+) -> Result<Option<(Pairs, Vec<Address>)>> {
+    let source = crate::sources::open(&ctx.runtime_env(), &[path]).await?;
+    let mut frame = ctx.read_table(source.table(false)?)?;
+    let schema = Arc::clone(frame.schema().inner());
+    if schema.column_with_name("q_value").is_none() {
+        return Ok(None);
+    }
+    if let Some(filter) = filter {
+        frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
+    }
+    let pairs = read_pairs(&concat_batches(&schema, &frame.collect().await?)?.into());
+    Ok(Some((pairs.map_err(|error| exec_datafusion_err!("{path}: {error}"))?, source.files())))
 }
 
 /// One model, or one for each value of some keys, packed so that no row of a join copies one.

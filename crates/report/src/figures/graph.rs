@@ -35,7 +35,11 @@ pub fn graph(mode: &Mode<'_>, edges: &[Edge]) -> Drawn<String> {
     svg(SIDE, SIDE, |canvas| {
         for edge in edges.iter().rev() {
             let depth = edge.partial_correlation.abs() / mode.strongest;
-            let colour = mode.colour((0.8 * mode.strongest).copysign(edge.partial_correlation));
+            let colour = if mode.fails(edge) {
+                super::GREY
+            } else {
+                mode.colour((0.8 * mode.strongest).copysign(edge.partial_correlation))
+            };
             let style =
                 colour.mix(0.1 + 0.85 * depth.sqrt()).stroke_width((0.6 + depth * dot * 0.8).round() as u32);
             let line = if ring {

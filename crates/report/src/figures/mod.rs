@@ -4,11 +4,12 @@ mod graph;
 mod heat_map;
 mod path;
 
+use std::collections::HashMap;
 use std::error::Error;
 
 pub use graph::graph;
 pub use heat_map::heat_map;
-use kronfusion_core::{Axes, Edge};
+use kronfusion_core::{Axes, Edge, PairTest};
 pub use path::path;
 use plotters::coord::Shift;
 use plotters::prelude::*;
@@ -31,11 +32,20 @@ pub struct Mode<'a> {
     /// Strongest first.
     pub edges: &'a [Edge],
     pub arrangement: &'a Arrangement,
+    /// The test of each pair, if there are any.
+    pub tests: Option<HashMap<(usize, usize), &'a PairTest>>,
     /// The partial correlation that has the deepest colour.
     pub strongest: f64,
 }
 
 impl Mode<'_> {
+    /// Whether there are tests, and this edge has not passed its own.
+    pub fn fails(&self, edge: &Edge) -> bool {
+        self.tests
+            .as_ref()
+            .is_some_and(|tests| !tests.get(&(edge.i, edge.j)).is_some_and(|test| test.passes()))
+    }
+
     fn label(&self, index: usize) -> String {
         const CHARS: usize = 16;
         let label = self.axes.label(self.mode, index);

@@ -27,8 +27,10 @@ pub(crate) struct Sampled {
     pub index_means: Vec<Vec<f64>>,
     /// The samples that were kept, with the mean of all.
     pub kept: Held,
+    /// A [`Sketch`](crate::passes::Sketch) of all samples. Empty if all were kept, or if there was no room.
+    pub sketch: Vec<Samples>,
     /// Of all samples, unless all were kept.
-    pub(super) digest: Option<Digest>,
+    pub digest: Option<Digest>,
     /// Tensors whose outer products add up to the scatter, if that was accumulated.
     pub(super) scatter: Option<Held>,
     rounding: f64,
@@ -63,7 +65,7 @@ pub(crate) fn diagonal_roots(shape: &Shape, variances: &[f64]) -> Vec<Matrix> {
 
 impl Sampled {
     pub fn new(axes: &Axes, pass: SampleAccumulator, mean: Option<&Centring>) -> Result<Self> {
-        let (shape, (state, reservoir)) = (axes.shape(), pass.finish()?);
+        let (shape, (state, reservoir, sketch)) = (axes.shape(), pass.finish()?);
         let (moments, digest) = state.summary.unzip();
         let moments = moments.map_or_else(|| Moments::of(shape, reservoir.batches()), Ok)?;
         moments.check()?;
@@ -91,6 +93,7 @@ impl Sampled {
             _held: (Some(reservoir), None),
             centring,
             variances,
+            sketch,
             digest,
         })
     }
@@ -106,6 +109,7 @@ impl Sampled {
             variances: variances.clone(),
             index_means: Vec::new(),
             kept: Held::new(axes.shape(), batches, Arc::new(mean.clone())),
+            sketch: Vec::new(),
             digest: None,
             scatter: None,
             rounding: *rounding,
@@ -145,6 +149,7 @@ impl Sampled {
             } else {
                 Centring::Zero
             },
+            sketch: Vec::new(),
             digest: self.digest,
             kept,
             scatter,

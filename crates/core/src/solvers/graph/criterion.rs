@@ -14,6 +14,8 @@ use crate::{Centring, Grams, Matrix, Options, Result, Shape};
 pub(crate) struct Criterion {
     /// N: the number of independent fibres.
     pub(super) fibres: f64,
+    /// The share of them that heavy tails and repeated units have left.
+    worth: f64,
     pairs: usize,
     /// 2γ.
     choice: f64,
@@ -45,13 +47,20 @@ impl Criterion {
             Sparsity::Chosen | Sparsity::Rho(_) => None,
         };
         let free = n.saturating_sub(centring.is_per_cell(shape).into()).max(1) as f64;
+        let worth = |mode: usize| options.worth.as_ref().map_or(1.0, |worth| worth[mode]);
         let of_mode = |(mode, d): (usize, &usize)| Self {
-            fibres: free * shape.fibres(mode) as f64 * independence[mode],
+            fibres: free * shape.fibres(mode) as f64 * independence[mode] * worth(mode),
+            worth: worth(mode),
             pairs: d * (d - 1) / 2,
             choice: CHOICE,
             wanted: wanted.as_ref().map(|wanted| wanted[mode]),
         };
         Ok(shape.sizes().iter().enumerate().map(of_mode).collect())
+    }
+
+    /// The fibres whose deviance [`Self::total`] is in.
+    pub(super) fn all_fibres(&self) -> f64 {
+        self.fibres / self.worth
     }
 
     /// The same for a mode of a sum model.
@@ -66,12 +75,12 @@ impl Criterion {
         self.fibres.ln().max(LEAST_PRICE) + weight * choices.ln().max(0.0)
     }
 
-    /// The price of all the edges of some modes.
+    /// The price of all the edges of some modes, in the deviance of all their fibres.
     pub fn total(criteria: &[Self], edges: &[usize]) -> f64 {
         criteria
             .iter()
             .zip(edges)
-            .flat_map(|(criterion, &edges)| (1..=edges).map(|edge| criterion.price(edge)))
+            .flat_map(|(criterion, &edges)| (1..=edges).map(|edge| criterion.price(edge) / criterion.worth))
             .sum()
     }
 

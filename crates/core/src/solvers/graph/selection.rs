@@ -89,7 +89,7 @@ pub(super) fn dependence(problem: &Problem, mode: usize, pairs: &[(usize, usize)
 /// The graph of one mode of a product model.
 #[derive(Debug, Clone)]
 pub(crate) struct ModeGraph {
-    criterion: Criterion,
+    pub criterion: Criterion,
     graph: Support,
     factorised: Factorised,
     pub note: Option<Message>,
@@ -248,7 +248,7 @@ pub(crate) fn separately(grams: &Grams, options: &Options, job: &Job) -> Result<
         let found = graph.choose(&problem, false, options.tol, options.max_iterations, job)?;
         let log_det =
             linalg::cholesky(found.factors[0].clone()).map_or(0.0, |root| 2.0 * linalg::log_det_lower(&root));
-        (edges[mode], deviance) = (graph.edges(), deviance - criterion.fibres * log_det);
+        (edges[mode], deviance) = (graph.edges(), deviance - criterion.all_fibres() * log_det);
         job.report_edges(edges.iter().sum())?;
         choice.path.push(PathPoint {
             rho: Vec::new(),

@@ -85,7 +85,7 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
     let note =
         rankings.iter().enumerate().find_map(|(mode, ranking)| dependence(problem, mode, &ranking.dependent));
     let dependent = rankings.into_iter().map(|ranking| ranking.dependent).collect();
-    let values = criteria[0].fibres * shape.sizes()[0] as f64;
+    let values = criteria[0].all_fibres() * shape.sizes()[0] as f64;
     let ending = if criteria[0].wanted.is_some() { Ending::Wanted } else { Ending::Score };
     let mut search = Search { problem, criteria, values, dependent, iterations: 0, effort: 0.0, ending, job };
     // Entering the pool once saves waking it for every matrix product.
@@ -101,7 +101,7 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
             "compare it with ", Part::Estimator("tlasso".into()), " on held-out samples, or set ", Part::setting("edges")
         ]
     });
-    Ok((Choice { rho: Vec::new(), path, note: note.or(unfinished) }, factors))
+    Ok((Choice { rho: Vec::new(), path, effects: None, note: note.or(unfinished) }, factors))
 }
 
 /// The best factors on the graph of `start`, which are on the scale of the Grams over their variance.

@@ -16,6 +16,8 @@ const MOST_EDGES_PER_INDEX: usize = 10;
 /// How a graph was arrived at.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Choice {
+    /// The design effects, if they were measured for the choice.
+    pub effects: Option<Vec<f64>>,
     /// The penalties in users' units, unless edges were counted.
     pub rho: Vec<f64>,
     pub path: Vec<PathPoint>,
@@ -40,7 +42,7 @@ impl Family {
         let (tol, limit) = (options.tol, options.max_iterations);
         let (choice, near) = match &options.sparsity {
             Sparsity::Rho(rho) => {
-                (Choice { rho: rho.expand("rho", &self.shape)?, ..Choice::default() }, None)
+                (Choice { effects: None, rho: rho.expand("rho", &self.shape)?, ..Choice::default() }, None)
             }
             Sparsity::Chosen => self.walk(tol, None, job).map(|(choice, solved)| (choice, Some(solved)))?,
             Sparsity::Edges(edges) => {
@@ -134,7 +136,7 @@ impl Family {
                 "set ", Part::setting("edges"), " or ", Part::setting("rho"), " for another graph"
             ]
         });
-        Ok((Choice { rho: path[leader].rho.clone(), path, note }, solved))
+        Ok((Choice { effects: None, rho: path[leader].rho.clone(), path, note }, solved))
     }
 
     /// Finds penalties that give about the wanted number of edges in each mode.
@@ -171,7 +173,7 @@ impl Family {
         let note = missed.then(|| {
             format!("no penalty was found for {wanted:?} edges; the nearest gives {edges:?}").into()
         });
-        Ok((Choice { rho: self.in_users_units(&rho), path: Vec::new(), note }, solved))
+        Ok((Choice { effects: None, rho: self.in_users_units(&rho), path: Vec::new(), note }, solved))
     }
 }
 

@@ -15,7 +15,7 @@ use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::TryStreamExt;
 use itertools::Itertools;
-use kronfusion_core::{Accumulator, Estimation, Part, Request, Step, message};
+use kronfusion_core::{Accumulator, Error, Estimation, Part, Request, Step, message};
 use kronfusion_udfs::execution::{Aggregation, Estimator, OrFail, Run, fail};
 
 use super::pass::{Pass, Wanted};
@@ -79,7 +79,11 @@ impl Driver {
         while let Some(call) = pending.first().map(|(_, first)| first.call) {
             let driver = Arc::clone(self);
             let advance = |(place, mut one): (usize, Pending)| {
-                let step = one.estimation.advance(one.pass.take().map(Ok)).or_fail()?;
+                let step = match one.estimation.advance(one.pass.take().map(Ok)) {
+                    // As in the aggregate, one group without a result must not fail the others.
+                    Err(Error::NoEstimate(_)) if !one.key.is_empty() => None,
+                    step => Some(step.or_fail()?),
+                };
                 Ok((place, one, step))
             };
             let steps = SpawnedTask::spawn_blocking(move || driver.call(call)?.for_each(pending, advance));
@@ -89,10 +93,11 @@ impl Driver {
                 steps.await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))??
             {
                 match step {
-                    Step::Done(outcome) => {
+                    None => done.push((place, self.call(one.call)?.column(vec![None]))),
+                    Some(Step::Done(outcome)) => {
                         done.push((place, self.call(one.call)?.column(vec![Some(outcome)])))
                     }
-                    Step::Pass(request) => {
+                    Some(Step::Pass(request)) => {
                         requests.push((Wanted { call: one.call, key: one.key.clone() }, request));
                         pending.push((place, one));
                     }

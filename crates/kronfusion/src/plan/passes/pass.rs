@@ -141,7 +141,7 @@ struct Router {
 
 /// The rows of one call of the aggregate.
 struct Route {
-    samples: Arc<dyn PhysicalExpr>,
+    arguments: Vec<Arc<dyn PhysicalExpr>>,
     filter: Option<Arc<dyn PhysicalExpr>>,
     reader: SampleReader,
     /// The row among those wanted of each key, in Arrow's row format.
@@ -162,7 +162,7 @@ impl Router {
                 reader.ok_or_else(|| internal_datafusion_err!("statistics cannot be scanned again"))?;
             let key = |place: usize| (keys.get(place).cloned().unwrap_or_default(), place);
             Ok(Route {
-                samples: Arc::clone(&call.expressions()[0]),
+                arguments: call.expressions(),
                 filter: aggregate.filter_expr()[at].clone(),
                 reader,
                 groups: places.into_iter().map(key).collect(),
@@ -182,9 +182,9 @@ impl Router {
                 )?,
                 None => batch.clone(),
             };
-            let samples = call.samples.evaluate(&batch)?.into_array(batch.num_rows())?;
+            let argument = |at: usize| call.arguments[at].evaluate(&batch)?.into_array(batch.num_rows());
             let mut read = |places: &[usize], wanted: Option<&BooleanArray>, only: usize| {
-                call.reader.read(&samples, places, wanted, |place, found| match found {
+                call.reader.read(&argument, places, wanted, |place, found| match found {
                     Found::Complete(run) => passes[place + only].push(&run.samples),
                     Found::Incomplete(_) | Found::Shapeless => Ok(()),
                 })

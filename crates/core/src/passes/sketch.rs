@@ -1,0 +1,84 @@
+//! A random share of the samples that does not depend on their order: those with the lowest hashes.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use super::Pass;
+use crate::units::Origin;
+use crate::{Axes, Job, Result, Samples, Shape};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Sketch {
+    most: usize,
+    /// Whether it copies its samples, so as not to keep their batches alive.
+    copies: bool,
+    samples: BTreeMap<u64, Samples>,
+}
+
+impl Sketch {
+    /// How many samples it keeps: enough to meet one in a hundred that is an outlier, unless they are very large.
+    pub fn size(shape: &Shape) -> usize {
+        const VALUES: usize = 1 << 22;
+        const SAMPLES: (usize, usize) = (8, 2048);
+        (VALUES / shape.cells()).clamp(SAMPLES.0, SAMPLES.1)
+    }
+
+    pub fn new(shape: &Shape, copies: bool) -> Self {
+        Self { most: Self::size(shape), copies, samples: BTreeMap::new() }
+    }
+
+    pub fn offer(&mut self, samples: &Samples, origins: &[Origin]) {
+        let last = self.samples.last_key_value().filter(|_| self.samples.len() == self.most);
+        let bar = last.map_or(u64::MAX, |(&hash, _)| hash);
+        let rows = origins.iter().positions(|origin| origin.sample <= bar);
+        for row in rows.k_smallest_relaxed_by_key(self.most, |&row| origins[row].sample) {
+            let sample = || if self.copies { samples.take(&[row]) } else { samples.slice(row..row + 1) };
+            self.samples.entry(origins[row].sample).or_insert_with(sample);
+            if self.samples.len() > self.most {
+                self.samples.pop_last();
+            }
+        }
+    }
+
+    /// The samples in the order of their hashes.
+    pub fn batches(&self) -> Vec<Samples> {
+        let samples = self.samples.values().cloned().collect_vec();
+        samples.chunk_by(|a, b| a.width() == b.width()).map(Samples::join).collect()
+    }
+}
+
+impl Pass for Sketch {
+    const TAKES_GAPS: bool = true;
+    /// Whether to copy.
+    type Request = bool;
+    type State = ();
+
+    fn open(axes: &Axes, copies: &bool, _: &Job) -> Result<Self> {
+        Ok(Self::new(axes.shape(), *copies))
+    }
+
+    fn state_bytes(shape: &Shape, _: &bool) -> usize {
+        Self::size(shape) * shape.cells() * size_of::<f32>()
+    }
+
+    fn push(&mut self, samples: &Samples) -> Result<()> {
+        self.offer(samples, &samples.origins());
+        Ok(())
+    }
+
+    fn state(self) -> Result<((), Vec<Samples>)> {
+        Ok(((), if self.copies { self.batches() } else { self.samples.into_values().collect() }))
+    }
+
+    fn merge(&mut self, (): (), samples: Vec<Samples>) -> Result<()> {
+        samples.iter().try_for_each(|samples| self.push(samples))
+    }
+
+    fn bytes(&self) -> usize {
+        self.samples
+            .values()
+            .next()
+            .map_or(0, |sample| self.samples.len() * (sample.bytes().len() + size_of::<Samples>()))
+    }
+}
