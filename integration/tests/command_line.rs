@@ -15,7 +15,7 @@ fn fit_prints_a_summary_and_writes_the_model() {
         "\nconverged: residual",
         "mode 1 (channel)",
         "Cz -- Pz",
-        "expected Fisher-Rao error",
+        "Fisher-Rao error 0.078 from leaving units out",
     ] {
         assert!(summary.contains(words), "{summary}");
     }

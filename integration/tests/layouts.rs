@@ -54,7 +54,7 @@ fn every_layout_gives_the_same_grams_and_inspect_says_how() {
         (
             &format!("{LONG} ORDER BY v"),
             "--sample trial --modes side,lag --value v",
-            "--sample COL --modes COL,… --value v",
+            "--sample trial --modes side,lag --value v",
         ),
     ];
     for (number, (query, flags, advice)) in cases.into_iter().enumerate() {

@@ -44,7 +44,7 @@ pub(crate) fn constant(expr: &Arc<dyn PhysicalExpr>, what: &str) -> Result<Scala
 }
 
 /// A constant as JSON, which is how core takes options. What JSON lacks, such as NaN, becomes text.
-pub(crate) fn to_json(value: &ScalarValue) -> Result<Value> {
+pub fn to_json(value: &ScalarValue) -> Result<Value> {
     let items = |array: &dyn Array| {
         (0..array.len()).map(|row| to_json(&ScalarValue::try_from_array(array, row)?)).try_collect()
     };

@@ -27,16 +27,18 @@ pub use progress::Progress;
 #[doc(hidden)]
 pub mod execution {
     use super::{ScalarUDF, scalars};
+    pub use crate::arguments::to_json;
     pub use crate::error::{OrFail, fail, to_datafusion};
     pub use crate::estimator::{Aggregation, Estimator, Found, SampleReader};
     pub use crate::finished::split;
-    pub use crate::memory::{machine_memory, memory_limit};
+    pub use crate::memory::{machine_memory, pool_size};
     use crate::models::Pack;
     pub use crate::models::{is_model, pack_model, shared_model};
     pub use crate::planning::{ShapeLiterals, TensorChecks};
     pub use crate::run::{FrontEnd, Run, RunSlot, Subsampling};
     pub use crate::scalars::cells::{finite, index_of};
     pub use crate::scalars::scores::scores;
+    pub use crate::scalars::select::select_cells;
     pub use crate::tensor_agg::{TensorAgg, labelled_tensor_agg};
 
     /// Whether a scalar function is one of ours.
@@ -46,7 +48,11 @@ pub mod execution {
 
     /// One of our scalar functions as planning leaves it: for one call, whose models it remembers.
     pub fn planned_function(name: &str) -> Option<ScalarUDF> {
-        let specs = scalars::ALL.iter().chain(&scalars::cells::ALL).copied().chain([&scalars::scores::SPEC]);
+        let specs = scalars::ALL
+            .iter()
+            .chain(&scalars::cells::ALL)
+            .copied()
+            .chain([&scalars::scores::SPEC, &scalars::select::SPEC]);
         specs.map(|spec| spec.for_one_call()).chain([Pack::udf()]).find(|function| function.name() == name)
     }
 }

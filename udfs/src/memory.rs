@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryLimit;
+use datafusion::execution::runtime_env::RuntimeEnv;
 use sysinfo::{MemoryRefreshKind, System};
 
 /// The memory of this machine, or of its container, Slurm job or systemd unit if that has less.
@@ -45,8 +45,8 @@ fn cgroup_limit(mount: &Path, groups: &str) -> Option<usize> {
 }
 
 /// The size of a context's memory pool, or of the machine's memory if the pool has no limit.
-pub fn memory_limit(context: &TaskContext) -> usize {
-    match context.memory_pool().memory_limit() {
+pub fn pool_size(runtime: &RuntimeEnv) -> usize {
+    match runtime.memory_pool.memory_limit() {
         MemoryLimit::Finite(limit) => limit,
         _ => machine_memory(),
     }

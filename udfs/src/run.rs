@@ -9,7 +9,7 @@ use kronfusion_core::{Job, Monitor, Plain, Wording};
 use parking_lot::Mutex;
 
 use crate::Progress;
-use crate::memory::memory_limit;
+use crate::memory::pool_size;
 
 /// Makes estimators keep only a subsample, and scan again for the rest, although memory would hold all samples.
 ///
@@ -44,7 +44,7 @@ impl Run {
     pub fn new(context: &TaskContext) -> Self {
         Self {
             reservation: MemoryConsumer::new("kronfusion").register(context.memory_pool()),
-            limit: memory_limit(context),
+            limit: pool_size(&context.runtime_env()),
             subsampling: context.session_config().get_extension().as_deref().copied(),
             headroom: AtomicUsize::new(0),
             cancelled: AtomicBool::new(false),

@@ -7,6 +7,7 @@
 mod conform;
 mod error;
 mod layout;
+mod npy;
 mod numbers;
 pub mod pages;
 mod stack;
@@ -18,6 +19,7 @@ pub mod tensor;
 pub use conform::{Conversion, settled};
 pub use error::{Error, Result};
 pub use layout::{Hints, Layout, Order, Run, Tensors, incomplete};
+pub use npy::Npy;
 pub use numbers::{is_number, parse_dtype};
 pub use stack::Stack;
 pub use strided::Strided;

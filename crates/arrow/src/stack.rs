@@ -46,8 +46,7 @@ impl Stack {
             Some(None) => None,
             inner => Some(self.axes(inner.flatten().as_ref())?),
         };
-        let roundings = self.layouts.iter().filter_map(Layout::rounding);
-        let roundings = roundings.chain(self.fields.iter().map(|field| numbers::rounding(field.data_type())));
+        let roundings = self.fields.iter().map(|field| tensor::rounding(field));
         let name = self
             .fields
             .iter()

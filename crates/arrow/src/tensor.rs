@@ -49,6 +49,13 @@ pub fn with_rounding(mut field: Field, rounding: Option<f64>) -> Field {
     field
 }
 
+/// The relative rounding error of a column of numbers or of tensors.
+pub fn rounding(field: &Field) -> f64 {
+    let stated = field.metadata().get(ROUNDING_KEY).and_then(|text| text.parse().ok());
+    let of_tensors = || Layout::new(field, Hints::default()).ok()?.rounding();
+    stated.or_else(of_tensors).unwrap_or_else(|| numbers::rounding(field.data_type()))
+}
+
 /// What goes in some consecutive rows.
 enum Content<'a> {
     Null,

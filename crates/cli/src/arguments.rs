@@ -1,17 +1,15 @@
 //! The flags of every command.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use datafusion::arrow::datatypes::DataType;
-use datafusion::error::Result;
-use kronfusion::frontend::{Columns, Hints, Input, Order, parse_size};
+use kronfusion::frontend::parse_size;
 use kronfusion::{Kind, Method, Shape};
 use kronfusion_core::Graph;
-use serde_json::{Map, Value, json};
 
 use crate::options::{OptionFlags, Runs, method_parser};
-use crate::values::{parse_finite, parse_shape, parse_table, read_labels};
+use crate::samples::Samples;
+use crate::values::{parse_shape, parse_table};
 
 /// Covariance and dependence graphs of tensor-valued samples, straight from Parquet.
 #[derive(Debug, Parser)]
@@ -40,7 +38,9 @@ pub enum Command {
     Score(Score),
     /// Fill in the missing cells of each sample from its other cells, under a model
     Impute(Score),
-    /// Run SQL, in which FROM 'path' reads Parquet
+    /// List the edges of a model, or write its graph
+    Edges(Edges),
+    /// Run SQL, in which FROM 'path' reads a file
     Sql(Sql),
     /// Show what an input holds, and the command that fits it
     Inspect(Samples),
@@ -96,6 +96,24 @@ pub struct Worker {
 }
 
 #[derive(Debug, Args)]
+pub struct Edges {
+    /// The model file
+    pub model: String,
+    /// Only this mode, by its name or number
+    #[arg(long, value_name = "MODE")]
+    pub mode: Option<String>,
+    /// Only the groups that meet this SQL condition
+    #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
+    pub filter: Option<String>,
+    /// The .csv, .tsv, .json, .parquet or .graphml file to write, in place of printing
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<String>,
+    /// How to print the edges
+    #[arg(long, default_value = "table", conflicts_with = "output")]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
 pub struct Report {
     /// The model file, or a file of tests or differences
     pub model: String,
@@ -133,80 +151,6 @@ pub struct Running {
     pub quiet: bool,
 }
 
-/// Where the samples are, and how they are stored.
-#[derive(Debug, Args)]
-pub struct Samples {
-    /// Parquet files, folders, globs or URLs (s3://, gs://, az://, https://)
-    #[arg(required = true, value_name = "INPUT")]
-    pub inputs: Vec<String>,
-    /// Use only the rows that meet this SQL condition
-    #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
-    pub filter: Option<String>,
-    /// The column of samples, where several could be
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["columns", "sample"], help_heading = LAYOUT)]
-    pub column: Option<String>,
-    /// Wide tables: the columns that are the cells, or that are stacked as the first mode
-    #[arg(long, value_name = "GLOB", conflicts_with = "sample", help_heading = LAYOUT)]
-    pub columns: Option<String>,
-    /// Flat lists, bytes and wide tables: the shape of a sample, such as 3,4,5
-    #[arg(long, value_name = "D,…", value_parser = parse_shape, help_heading = LAYOUT)]
-    pub shape: Option<Shape>,
-    /// The order of flat values: C (row-major) or F (column-major) [default: C]
-    #[arg(long, value_name = "C|F", requires = "shape", help_heading = LAYOUT)]
-    pub order: Option<Order>,
-    /// The type of raw little-endian bytes, such as f32 or i16
-    #[arg(long, value_name = "TYPE", requires = "shape", value_parser = kronfusion_arrow::parse_dtype, help_heading = LAYOUT)]
-    pub dtype: Option<DataType>,
-    /// Long tables: the columns that tell one sample from another
-    #[arg(long, value_name = "COL,…", value_delimiter = ',', requires_all = ["modes", "value"], help_heading = LAYOUT)]
-    pub sample: Vec<String>,
-    /// Long tables: the index column of each mode, whose values become its labels
-    #[arg(long, value_name = "COL,…", value_delimiter = ',', requires = "sample", help_heading = LAYOUT)]
-    pub modes: Vec<String>,
-    /// Long tables: the column of each cell's value
-    #[arg(long, value_name = "COL", requires = "sample", help_heading = LAYOUT)]
-    pub value: Option<String>,
-    /// What to do with a sample that has a missing cell: fail, drop it, or use its other cells [default: error]
-    #[arg(long, value_parser = ["error", "drop", "em"])]
-    pub missing: Option<String>,
-    /// A code, such as -9999, that stands for a missing cell
-    #[arg(long, value_name = "CODE", allow_negative_numbers = true, value_parser = parse_finite)]
-    pub missing_value: Option<f64>,
-}
-
-const LAYOUT: &str = "How the samples are stored";
-
-impl Samples {
-    /// Those of the flags that are options of an estimator or a score, with the `labels` of a file.
-    pub fn options(&self, labels: Option<&Path>) -> Result<Map<String, Value>> {
-        let labels = labels.map(read_labels).transpose()?;
-        let options = [
-            ("missing", json!(self.missing)),
-            ("missing_value", json!(self.missing_value)),
-            ("labels", json!(labels)),
-        ];
-        Ok(options.into_iter().map(|(name, value)| (name.into(), value)).collect())
-    }
-
-    pub fn input(&self, keys: &[String]) -> Result<Input> {
-        let (sample, modes) = (self.sample.clone(), self.modes.clone());
-        let columns =
-            Columns::chosen(self.column.clone(), self.columns.clone(), sample, modes, self.value.clone())?;
-        let hints = Hints {
-            shape: self.shape.clone(),
-            order: self.order.unwrap_or_default(),
-            dtype: self.dtype.clone(),
-        };
-        Ok(Input {
-            columns,
-            hints,
-            filter: self.filter.clone(),
-            keys: keys.to_vec(),
-            missing: serde_json::from_value(json!(self.missing)).unwrap_or_default(),
-        })
-    }
-}
-
 #[derive(Debug, Args)]
 pub struct Aggregate {
     #[command(flatten)]
@@ -214,7 +158,7 @@ pub struct Aggregate {
     /// A JSON file with one list of index labels per mode
     #[arg(long, value_name = "FILE")]
     pub labels: Option<PathBuf>,
-    /// The Parquet file or URL to write the result to
+    /// The .parquet, .csv, .tsv or .json file or URL to write the result to
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<String>,
     /// Print the whole result in this format, in place of the summary
@@ -319,7 +263,7 @@ pub struct Score {
     /// The model file. If it has one model per group, each sample gets that of its group
     #[arg(long, value_name = "FILE")]
     pub model: String,
-    /// The Parquet file or URL to write the result to, in place of printing it
+    /// The .parquet, .csv, .tsv or .json file or URL to write the result to, in place of printing it
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<String>,
     /// A JSON file with one list of index labels per mode, by which the samples are matched to the model

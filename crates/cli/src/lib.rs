@@ -5,6 +5,7 @@ mod commands;
 mod options;
 mod print;
 mod progress;
+mod samples;
 mod values;
 
 use std::ffi::OsString;

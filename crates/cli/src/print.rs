@@ -4,16 +4,15 @@ use std::borrow::Cow;
 use std::io::{self, ErrorKind, Seek, Write};
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
-use datafusion::arrow::json::writer::{EncoderOptions, LineDelimited, make_encoder};
 use datafusion::arrow::util::pretty::pretty_format_batches_with_schema;
-use datafusion::arrow::{csv, json};
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::TryStreamExt;
+use kronfusion::frontend;
 use tempfile::SpooledTempFile;
 
 use crate::arguments::Format;
@@ -102,14 +101,8 @@ impl Printer {
     pub fn push(&mut self, batch: &RecordBatch) -> Result<()> {
         let mut bytes = Vec::new();
         match self.format {
-            Format::Json => json::WriterBuilder::new()
-                .with_explicit_nulls(true)
-                .build::<_, LineDelimited>(&mut bytes)
-                .write(batch)?,
-            Format::Csv => csv::WriterBuilder::new()
-                .with_header(!self.started)
-                .build(&mut bytes)
-                .write(&self.as_text(batch)?)?,
+            Format::Json => frontend::Format::Json.write_text(batch, false, &mut bytes)?,
+            Format::Csv => frontend::Format::Csv.write_text(batch, !self.started, &mut bytes)?,
             Format::Table => {
                 self.table.push(self.as_text(batch)?);
                 let full = self.table.iter().map(RecordBatch::num_rows).sum::<usize>() >= TABLE_ROWS;
@@ -145,12 +138,10 @@ impl Printer {
 
     /// The batch with nested values as JSON, and with all text made harmless for its reader.
     fn as_text(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let harmless = |text: &str| {
-            if self.format == Format::Csv { not_a_formula(text) } else { visible(text).into_owned() }
-        };
+        let harmless = |text: &str| visible(text).into_owned();
         let column = |(field, array): (&FieldRef, &ArrayRef)| -> Result<ArrayRef> {
             Ok(match array.data_type() {
-                nested if nested.is_nested() => Arc::new(self.as_json(field, array)?),
+                nested if nested.is_nested() => frontend::as_json(field, array, CELL_WIDTH)?,
                 DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View | DataType::Dictionary(..) => {
                     Arc::new(
                         cast(array, &DataType::Utf8)?
@@ -173,25 +164,4 @@ impl Printer {
             columns,
         )?)
     }
-
-    fn as_json(&self, field: &FieldRef, array: &ArrayRef) -> Result<StringArray> {
-        let options = EncoderOptions::default().with_explicit_nulls(true);
-        let mut encoder = make_encoder(field, array, &options)?;
-        let mut encode = |row: usize| {
-            let mut bytes = Vec::new();
-            encoder.encode(row, &mut bytes);
-            let json = String::from_utf8_lossy(&bytes);
-            match json.char_indices().nth(CELL_WIDTH).filter(|_| self.format == Format::Table) {
-                Some((cut, _)) => format!("{}…", &json[..cut]),
-                None => json.into_owned(),
-            }
-        };
-        Ok((0..array.len()).map(|row| array.is_valid(row).then(|| encode(row))).collect())
-    }
-}
-
-/// Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first.
-fn not_a_formula(text: &str) -> String {
-    let formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err();
-    if formula { format!("'{text}") } else { text.into() }
 }

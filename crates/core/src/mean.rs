@@ -125,7 +125,7 @@ impl FromStr for Centring {
                 Some(modes) => Ok(Self::Modes(modes.into_iter().sorted().dedup().collect())),
                 None => bail!(
                     Option,
-                    "mean is 'cell', 'grand', 'zero' or a list of modes counted from 1, not '{text}'"
+                    "mean is 'cell', 'grand', 'zero' or a list of modes, by name or counted from 1, not '{text}'"
                 ),
             },
         }

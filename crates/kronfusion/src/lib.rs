@@ -41,15 +41,15 @@ pub use table::{ParquetTable, read_parquet};
 pub mod frontend {
     pub use kronfusion_arrow::{Hints, Layout, Order};
 
-    pub use crate::input::{Candidate, Columns, Input, Selected, Table};
+    pub use crate::input::{Candidate, Columns, Input, Selected, Table, axes_of, for_samples};
     pub use crate::jobs::{
         Call, Gaps, ModelFile, Models, Numbers, PerSample, Scoring, cause, estimate, execute,
         read_tests_file, register_table,
     };
     pub use crate::keys::describe_key;
     pub use crate::session::parse_size;
-    pub use crate::sources::{Memory, Source, drain, open};
-    pub use crate::store::{Address, Output};
+    pub use crate::sources::{Dialect, Memory, Source, drain, is_unnamed, open};
+    pub use crate::store::{Address, Format, Output, as_json};
     pub use crate::words::{Spelling, Words, hyphenated};
 }
 

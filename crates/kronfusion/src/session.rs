@@ -18,10 +18,14 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use kronfusion_udfs::execution::{ShapeLiterals, TensorChecks, machine_memory};
 use kronfusion_udfs::{Progress, aggregate_functions, scalar_functions};
 
+use crate::ParquetTable;
+use crate::input::SamplesFunction;
 use crate::plan::{HoldModels, InFileOrder, ModelsBelowUnnest, TensorPlans, UnorderedWindowsFirst};
-use crate::sources;
+use crate::sources::{self, Dialect};
 use crate::store::{CloudStores, Redirects};
 use crate::words::Words;
+
+const SAMPLES: &str = "samples";
 
 /// Adds the SQL functions and their planning rules to a context.
 ///
@@ -40,6 +44,9 @@ pub fn register(ctx: &SessionContext) {
     // Registering fails only for a registry that cannot be changed, which a session's is not.
     scalar_functions().into_iter().for_each(|function| _ = state.register_udf(function.into()));
     aggregate_functions().into_iter().for_each(|function| _ = state.register_udaf(function.into()));
+    if !state.table_functions().contains_key(SAMPLES) {
+        state.register_udtf(SAMPLES, Arc::new(SamplesFunction { reads_files: false }));
+    }
 }
 
 fn with_rules(mut builder: SessionStateBuilder, order: InFileOrder) -> SessionStateBuilder {
@@ -78,7 +85,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// A context with the functions, in which `FROM 'path'` reads any Parquet file, folder, glob or URL.
+    /// A context with the functions, in which `FROM 'path'` reads any file, folder, glob or URL.
     ///
     /// Its SQL can read whatever this process can, so do not give it queries that you do not trust.
     pub fn session(self) -> SessionContext {
@@ -109,6 +116,7 @@ impl Settings {
             Arc::clone(state.catalog_list()),
             tables,
         )));
+        state.register_udtf(SAMPLES, Arc::new(SamplesFunction { reads_files: true }));
         let ctx = SessionContext::new_with_state(state);
         register(&ctx);
         ctx
@@ -134,6 +142,11 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "a size is at least 1M, and is written as in 256M or 4G".into())
 }
 
+/// A plain word that is no file is a table that is being created, or a misspelt one.
+pub(crate) fn is_path(name: &str) -> bool {
+    name.contains(['/', '\\', '.', '*']) || std::path::Path::new(name).exists()
+}
+
 /// Opens the tables that SQL names by their path.
 #[derive(Debug)]
 struct ParquetTables(Arc<RuntimeEnv>);
@@ -141,11 +154,10 @@ struct ParquetTables(Arc<RuntimeEnv>);
 #[async_trait]
 impl UrlTableFactory for ParquetTables {
     async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        // A plain word that is no file is a table that is being created, or a misspelt one.
-        if !name.contains(['/', '\\', '.', '*']) && !std::path::Path::new(name).exists() {
+        if !is_path(name) {
             return Ok(None);
         }
-        sources::open(&self.0, &[name]).await?.table(false).map(Some)
+        sources::open(&self.0, &[name], &Dialect::default()).await?.table(false).map(Some)
     }
 }
 
@@ -157,6 +169,6 @@ impl TableProviderFactory for ParquetTables {
                 "the columns of a Parquet table come from its files; leave the list of columns out"
             );
         }
-        sources::open(&self.0, &command.locations).await?.table(false)
+        Ok(Arc::new(ParquetTable::open(&self.0, &command.locations).await?))
     }
 }

@@ -18,7 +18,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::{ffi::functions, model::Model, session::Session, source::Unopened};
+    use super::{ffi::functions, model::Model, model::report_tests, session::Session, source::Unopened};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

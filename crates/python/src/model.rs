@@ -6,10 +6,11 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use kronfusion::{Fit, Shape, Stored};
-use kronfusion_core::flatten;
-use kronfusion_report::{Group, Report};
+use kronfusion_arrow::stored::read_pairs;
+use kronfusion_core::{Pairs, flatten};
+use kronfusion_report::{GraphMl, Group, Report};
 use kronfusion_udfs::execution::to_datafusion;
-use numpy::{IntoPyArray, PyArray1};
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use pyo3_arrow::{PyArray, PyRecordBatch};
 use rayon::prelude::*;
@@ -84,12 +85,46 @@ impl Model {
         Ok(compute(py, draw)?.into_pyarray(py))
     }
 
+    fn unwhiten<'py>(
+        &self,
+        py: Python<'py>,
+        white: PyReadonlyArray1<'_, f64>,
+    ) -> PyResult<Bound<'py, PyArray1<f64>>> {
+        let (fit, white) = (Arc::clone(&self.0), white.to_vec()?);
+        Ok(compute(py, move || fit.model()?.unwhiten(white))?.into_pyarray(py))
+    }
+
+    fn graphml(&self, mode: Option<usize>) -> PyResult<String> {
+        self.0
+            .model()
+            .map(|model| GraphMl::new(model, mode).to_string())
+            .map_err(|error| exception(to_datafusion(error)))
+    }
+
     /// A whole page, or else an element for a notebook.
-    fn report(&self, py: Python<'_>, title: String, whole: bool) -> PyResult<String> {
-        let group = Group { key: String::new(), fit: Fit::clone(&self.0), tests: None };
+    fn report(
+        &self,
+        py: Python<'_>,
+        title: String,
+        whole: bool,
+        tests: Option<PyRecordBatch>,
+    ) -> PyResult<String> {
+        let group =
+            Group { key: String::new(), fit: Fit::clone(&self.0), tests: tests.map(pairs).transpose()? };
         compute(py, move || {
             Report::new(&title, &[group], 0)
                 .map(|report| if whole { report.page() } else { report.to_string() })
         })
     }
+}
+
+fn pairs(tests: PyRecordBatch) -> PyResult<Pairs> {
+    read_pairs(&tests.into_inner().into()).map_err(|error| exception(to_datafusion(error)))
+}
+
+/// The page of some tests.
+#[pyfunction]
+pub fn report_tests(py: Python<'_>, title: String, tests: PyRecordBatch) -> PyResult<String> {
+    let pairs = pairs(tests)?;
+    compute(py, move || Ok(Report::of_tests(&title, &pairs)?.page()))
 }

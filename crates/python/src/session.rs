@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::{exec_err, plan_err};
 use datafusion::error::Result;
@@ -11,13 +11,13 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::TryStreamExt;
 use kronfusion::frontend::{
-    Columns, Hints, Input, ModelFile, Models, Output, Scoring, Words, estimate, execute, parse_size,
+    Call, Dialect, Input, ModelFile, Models, Output, Scoring, Words, estimate, execute, parse_size,
     register_table,
 };
-use kronfusion::{Fit, Method, Settings, Shape, Stored};
+use kronfusion::{Fit, Method, Settings, Stored};
+use kronfusion_arrow::stored::Record;
 use kronfusion_cluster::Cluster;
-use kronfusion_core::{Missing, Options};
-use kronfusion_udfs::execution::{OrFail, to_datafusion};
+use kronfusion_udfs::execution::OrFail;
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -28,38 +28,9 @@ use crate::model::Model;
 use crate::runtime::{exception, run, worded};
 use crate::source::{Rows, Unopened};
 
-/// How a table holds its samples, by the names of the command line's flags.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct Layout {
-    column: Option<String>,
-    columns: Option<String>,
-    shape: Option<Vec<i64>>,
-    order: Option<String>,
-    dtype: Option<String>,
-    sample: Vec<String>,
-    modes: Vec<String>,
-    value: Option<String>,
-    filter: Option<String>,
-}
-
-impl Layout {
-    fn input(self, missing: Missing) -> Result<Input> {
-        let hints = || {
-            Ok::<_, kronfusion_arrow::Error>(Hints {
-                shape: self.shape.map(Shape::new).transpose()?,
-                order: self.order.map(|order| order.parse()).transpose()?.unwrap_or_default(),
-                dtype: self.dtype.as_deref().map(kronfusion_arrow::parse_dtype).transpose()?,
-            })
-        };
-        Ok(Input {
-            hints: hints().map_err(to_datafusion)?,
-            columns: Columns::chosen(self.column, self.columns, self.sample, self.modes, self.value)?,
-            filter: self.filter,
-            keys: Vec::new(),
-            missing,
-        })
-    }
+/// The input that some settings in JSON describe.
+fn input(settings: &str) -> PyResult<Input> {
+    Input::parse(&parse(settings)?, 0).or_fail().map_err(exception)
 }
 
 /// The context of one job.
@@ -112,27 +83,39 @@ impl Session {
             .collect()
     }
 
-    fn fit(
+    /// The result of an estimator, as one row. `keys` has the column of the groups to compare, and that of the units.
+    fn estimate(
         &self,
         py: Python<'_>,
         source: Unopened,
-        layout: Layout,
+        settings: &str,
         method: &str,
         options: &str,
-    ) -> PyResult<Model> {
-        let method = Method::fitting().find(|known| known.name() == method);
-        let method = method.ok_or_else(|| PyValueError::new_err("there is no such method"))?;
-        let (ctx, options) = (self.ctx.clone(), parse(options)?);
-        run(py, async move {
-            let input = layout.input(Options::parse(method, &options).or_fail()?.missing())?;
-            let source = source.open(&ctx).await?;
-            let batch = estimate(&ctx, &*source, &input, kronfusion::frontend::Call::new(method, options))
-                .await?
-                .try_next()
-                .await?;
-            let fit = batch.map(|batch| Fit::from_row(batch.column(0), 0)).transpose().or_fail()?;
-            Model::of(fit.flatten(), &source.to_string())
-        })
+        keys: (Option<String>, Option<String>),
+    ) -> PyResult<PyTable> {
+        let method = Method::named(method).ok_or_else(|| PyValueError::new_err("there is no such method"))?;
+        let (ctx, input, call) = (
+            self.ctx.clone(),
+            input(settings)?,
+            Call { compare: keys.0, unit: keys.1, ..Call::new(method, parse(options)?) },
+        );
+        let (batches, schema) = run(py, async move {
+            let source = source.open(&ctx, &input.dialect).await?;
+            let results = estimate(&ctx, &*source, &input, call).await?;
+            let (schema, batches): (_, Vec<RecordBatch>) = (results.schema(), results.try_collect().await?);
+            let result = batches.first().map(|batch| batch.column(0));
+            match result
+                .filter(|result| Fit::is(result.data_type()))
+                .map(|models| Record::new(models, 0).optional::<String>("problem"))
+            {
+                _ if result.is_none_or(|result| result.is_null(0)) => {
+                    exec_err!("{source}: there are no samples")
+                }
+                Some(Ok(Some(problem))) => exec_err!("{source}: {problem}"),
+                _ => Ok((batches, schema)),
+            }
+        })?;
+        table(batches, schema)
     }
 
     /// The names of the options that each estimator of a model takes.
@@ -146,7 +129,7 @@ impl Session {
         &self,
         py: Python<'py>,
         source: Unopened,
-        layout: Layout,
+        settings: &str,
         model: &Model,
         wanted: &str,
         options: &str,
@@ -154,9 +137,9 @@ impl Session {
         let (ctx, model, options) = (self.ctx.clone(), model.clone(), parse(options)?);
         let wanted = serde_json::from_value(wanted.into())
             .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let input = self::input(settings)?;
         let (values, note) = run(py, async move {
-            let input = layout.input(Missing::default())?;
-            let (source, models) = (source.open(&ctx).await?, Models::one(model.fitted()?)?);
+            let (source, models) = (source.open(&ctx, &input.dialect).await?, Models::one(model.fitted()?)?);
             let mut scoring = Scoring::new(&ctx, &*source, input, &models, options).await?;
             let note = scoring.note.take().map(|note| note.worded(&Words::KEYWORDS));
             Ok((scoring.values(wanted).await?, note))
@@ -177,7 +160,7 @@ impl Session {
         let job = async move {
             let (statements, mut open) = (DFParser::parse_sql(&query)?, Vec::new());
             for (name, source) in tables {
-                open.push(source.open(&ctx).await?);
+                open.push(source.open(&ctx, &Dialect::default()).await?);
                 register_table(&ctx, &name, &*open[open.len() - 1])?;
             }
             let mut last = (Vec::new(), Arc::new(Schema::empty()));
@@ -197,13 +180,17 @@ impl Session {
     fn write(&self, py: Python<'_>, source: Unopened, path: String, overwrite: bool) -> PyResult<()> {
         let ctx = self.ctx.clone();
         run(py, async move {
-            let output = Output::prepare(&ctx, &path, overwrite).await?;
+            let output = Output::for_rows(&ctx, &path, overwrite).await?;
             if matches!(source.0, Rows::Paths(_)) {
                 return plan_err!("only an array can be written; use COPY in kronfusion.sql for a file");
             }
             let rows = match source.0 {
                 Rows::Array(memory) => memory.stream(),
-                _ => ctx.read_table(source.open(&ctx).await?.table(false)?)?.execute_stream().await?,
+                _ => {
+                    ctx.read_table(source.open(&ctx, &Dialect::default()).await?.table(false)?)?
+                        .execute_stream()
+                        .await?
+                }
             };
             output.write(datafusion::physical_plan::coop::make_cooperative(rows)).await
         })

@@ -1,5 +1,6 @@
 //! What Python gives as a table: an array, an Arrow stream or paths.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, RecordBatchReader};
@@ -8,11 +9,12 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use itertools::Itertools;
-use kronfusion::frontend::{Memory, Source, drain, open};
+use kronfusion::frontend::{Dialect, Memory, Source, drain, open};
 use kronfusion::{Axes, Shape};
 use kronfusion_arrow::Strided;
 use kronfusion_udfs::execution::to_datafusion;
 use parking_lot::Mutex;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3_arrow::{PyArray, PyRecordBatch, PyRecordBatchReader};
 use tokio::sync::OnceCell;
@@ -71,6 +73,30 @@ impl Unopened {
         Ok(Self(Rows::Array(memory.costly_to_keep(costly))))
     }
 
+    /// An array that is not in memory. `read(start, stop)` gives the array of some samples, at most `block` of them.
+    #[staticmethod]
+    fn blocks(read: Py<PyAny>, rows: usize, block: usize) -> PyResult<Self> {
+        let part = move |rows: Range<usize>| {
+            let part = Python::attach(|py| {
+                read.call1(py, (rows.start, rows.end))?.extract::<Self>(py).map_err(PyErr::from)
+            })?;
+            let Rows::Array(memory) = part.0 else {
+                return Err(PyValueError::new_err("a block is no array"));
+            };
+            memory.whole().map_err(exception)
+        };
+        let schema = part(0..rows.min(1))?.schema();
+        let read = move |rows| {
+            Ok(part(rows)
+                .map_err(|error| exec_datafusion_err!("the array cannot be read: {error}"))?
+                .columns()
+                .to_vec())
+        };
+        let batches =
+            (0..rows).step_by(block.max(1)).map(|start| start..rows.min(start + block.max(1))).collect();
+        Ok(Self(Rows::Array(Memory::new("the array", schema, [], 0, read).in_batches(batches))))
+    }
+
     #[staticmethod]
     fn stream(stream: PyRecordBatchReader) -> PyResult<Self> {
         Ok(Self(Rows::Stream(Arc::new(Mutex::new(Some(stream.into_reader()?))), Arc::default())))
@@ -83,14 +109,14 @@ impl Unopened {
 }
 
 impl Unopened {
-    pub async fn open(self, ctx: &SessionContext) -> Result<Arc<dyn Source>> {
+    pub async fn open(self, ctx: &SessionContext, dialect: &Dialect) -> Result<Arc<dyn Source>> {
         match self.0 {
             Rows::Array(memory) => Ok(Arc::new(memory)),
-            Rows::Paths(paths) => open(&ctx.runtime_env(), &paths).await,
+            Rows::Paths(paths) => open(&ctx.runtime_env(), &paths, dialect).await,
             Rows::Stream(reader, drained) => {
                 let reader =
                     reader.lock().take().ok_or_else(|| exec_datafusion_err!("the stream has failed"));
-                drained.get_or_try_init(|| async { drain(reader?, ctx).await }).await.cloned()
+                drained.get_or_try_init(|| async { drain(reader?, &ctx.runtime_env()).await }).await.cloned()
             }
         }
     }

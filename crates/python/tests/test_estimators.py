@@ -147,7 +147,7 @@ def test_bad_parameters(estimator, says, x):
 def test_the_parameters_are_the_options_of_each_estimator():
     for kind in (kronfusion.FlipFlop, kronfusion.TeraLasso, kronfusion.Gemini, kronfusion.Tlasso):
         parameters = {name.replace("n_edges", "edges") for name in kind().get_params()}
-        assert parameters | {"labels"} == set(kronfusion._native.Session.options()[kind._method])
+        assert parameters - {"flatten"} | {"labels"} == set(kronfusion._native.Session.options()[kind._method])
 
 
 def test_messages_are_in_the_words_of_python():

@@ -5,8 +5,10 @@
 mod arrangement;
 mod communities;
 mod figures;
+mod graphml;
 mod page;
 pub mod summary;
 mod verdicts;
 
+pub use graphml::GraphMl;
 pub use page::{Group, Report};

@@ -13,6 +13,7 @@ pub(crate) mod product_model;
 pub(crate) mod relative_error;
 pub(crate) mod sample_tensor;
 pub(crate) mod scores;
+pub(crate) mod select;
 pub(crate) mod sum_model;
 pub(crate) mod tensor;
 pub(crate) mod tensor_stack;

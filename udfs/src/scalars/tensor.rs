@@ -56,7 +56,7 @@ fn returns(args: &ReturnFieldArgs<'_>) -> Result<Field> {
     let Some(shape) = literal(1).filter(|shape| !shape.is_null()).map(arguments::shape).transpose()? else {
         return Ok(typed(values, None, None));
     };
-    let (mut axes, mut dtype) = (Axes::from(shape.clone()), None);
+    let (mut axes, mut dtype, mut rounding) = (Axes::from(shape.clone()), None, None);
     if !values.data_type().is_null() {
         axes = Layout::new(values, Hints { shape: Some(shape), ..Hints::default() })
             .and_then(|layout| layout.axes())
@@ -66,7 +66,7 @@ fn returns(args: &ReturnFieldArgs<'_>) -> Result<Field> {
     // Programs name modes and indices with JSON text, which unlike a struct is a literal from the start.
     if let Some(text) = literal(2).filter(|options| options.try_as_str().is_some()) {
         let options = arguments::options(text)?;
-        dtype = hints(&options)?.dtype;
+        (dtype, rounding) = (hints(&options)?.dtype, options.get("rounding").and_then(Value::as_f64));
         let names = options
             .get("names")
             .filter(|names| !names.is_null())
@@ -77,7 +77,7 @@ fn returns(args: &ReturnFieldArgs<'_>) -> Result<Field> {
             .and_then(|labels| axes.with_names(names.map(Into::into))?.with_labels(labels))
             .or_fail()?;
     }
-    Ok(typed(values, Some(&axes), dtype))
+    Ok(tensor::with_rounding(typed(values, Some(&axes), dtype), rounding))
 }
 
 /// The result has the name of its input, so that errors further on name the stored column.
@@ -94,7 +94,7 @@ fn hints(options: &Map<String, Value>) -> Result<Hints> {
         match name.to_ascii_lowercase().as_str() {
             "order" => hints.order = text.parse().or_fail()?,
             "dtype" => hints.dtype = Some(parse_dtype(&text).or_fail()?),
-            "names" | "labels" => {}
+            "names" | "labels" | "rounding" => {}
             _ => return plan_err!("tensor has no option '{name}'; the valid options are order, dtype"),
         }
     }

@@ -9,10 +9,10 @@ use datafusion::arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, Float64Array, Int64Array, LargeListArray,
     StringArray, UInt32Array,
 };
-use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
+use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, Field, Float64Type, Int64Type, UInt32Type};
-use datafusion::common::exec_err;
+use datafusion::common::{exec_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use itertools::{Itertools, izip};
@@ -23,45 +23,74 @@ use crate::error::OrFail;
 use crate::finished;
 use crate::memory::machine_memory;
 
-/// Marks a position whose value is null. Positions are below 2³¹.
-const NULL: u32 = 1 << 31;
-
+/// Where the values of one row go.
 #[derive(Debug, Clone, Copy)]
-struct Cell {
+struct Place {
     group: u32,
+    /// In runs of as many cells as a row has.
     position: u32,
-    value: f64,
 }
 
-/// What a cell takes while it is gathered. Emitting it takes as much again.
-pub(super) const CELL_BYTES: usize = 2 * size_of::<Cell>();
+/// Some rows, with a run of values for each.
+#[derive(Debug, Clone, Default)]
+struct Rows {
+    places: Vec<Place>,
+    values: Vec<f64>,
+}
+
+impl Rows {
+    fn iter(&self, run: usize) -> impl Iterator<Item = (Place, &[f64])> {
+        self.places.iter().copied().zip(self.values.chunks_exact(run))
+    }
+
+    fn of<'a>(rows: impl Iterator<Item = (Place, &'a [f64])>) -> Self {
+        let mut all = Self::default();
+        for (place, values) in rows {
+            all.places.push(place);
+            all.values.extend_from_slice(values);
+        }
+        all
+    }
+}
+
+/// The most that a cell takes while it is gathered. Emitting it takes as much again.
+pub(super) const CELL_BYTES: usize = 2 * (size_of::<Place>() + size_of::<f64>());
+
+/// Most runs are one value, for which a call to `memcpy` is slow.
+fn copy(from: &[f64], to: &mut [f64]) {
+    if let [value] = *from { to[0] = value } else { to[..from.len()].copy_from_slice(from) }
+}
 
 #[derive(Debug, Clone)]
 pub(super) struct Cells {
     shape: Shape,
     width: Width,
     axes: Axes,
+    /// How many cells a row has.
+    run: usize,
     /// The value of a cell that has no row, if that is allowed.
     fill: Option<f64>,
     leaves_faults: bool,
     groups: usize,
     /// In the order of arrival, a batch at a time, so that growing never copies.
-    batches: Vec<Vec<Cell>>,
-    held: usize,
+    batches: Vec<Rows>,
+    bytes: usize,
 }
 
 impl Cells {
-    pub fn new(axes: Axes, width: Width, fill: Option<f64>, leaves_faults: bool) -> Self {
-        Self {
-            shape: axes.shape().clone(),
-            width,
-            axes,
-            fill,
-            leaves_faults,
-            groups: 0,
-            batches: Vec::new(),
-            held: 0,
+    pub fn new(
+        axes: Axes,
+        (width, run): (Width, usize),
+        fill: Option<f64>,
+        leaves_faults: bool,
+    ) -> Result<Self> {
+        let shape = axes.shape().clone();
+        if !(0..shape.order()).any(|mode| shape.stride(mode) == run) {
+            return plan_err!(
+                "tensor_agg was given {run} cells in a row, which are not the last modes of shape {shape}"
+            );
         }
+        Ok(Self { shape, width, axes, run, fill, leaves_faults, groups: 0, batches: Vec::new(), bytes: 0 })
     }
 
     pub fn at_least(&mut self, groups: usize) -> &mut Self {
@@ -69,30 +98,53 @@ impl Cells {
         self
     }
 
-    fn append(&mut self, cells: Vec<Cell>, groups: usize) {
-        self.at_least(groups).held += cells.capacity();
-        self.batches.push(cells);
+    fn append(&mut self, rows: Rows, groups: usize) {
+        self.at_least(groups).bytes +=
+            rows.places.capacity() * size_of::<Place>() + rows.values.capacity() * size_of::<f64>();
+        self.batches.push(rows);
     }
 
-    /// The cells of the groups to emit, and how many each has.
-    fn take(&mut self, emit_to: EmitTo) -> (Vec<Vec<Cell>>, Vec<usize>) {
-        let groups = if let EmitTo::First(groups) = emit_to { groups } else { self.groups };
+    /// The rows of the groups to emit, and how many each has.
+    fn take(&mut self, emit_to: EmitTo) -> (Vec<Rows>, Vec<usize>) {
+        let (groups, run) =
+            (if let EmitTo::First(groups) = emit_to { groups } else { self.groups }, self.run);
         let mut batches = std::mem::take(&mut self.batches);
-        (self.groups, self.held) = (self.groups - groups, 0);
+        (self.groups, self.bytes) = (self.groups - groups, 0);
         if self.groups > 0 {
-            let later =
-                batches.iter_mut().flat_map(|cells| cells.extract_if(.., |cell| cell.group >= groups as u32));
-            let later = later.map(|cell| Cell { group: cell.group - groups as u32, ..cell }).collect();
-            self.append(later, 0);
+            let all = || batches.iter().flat_map(|rows| rows.iter(run));
+            let later = all().filter_map(|(place, values)| {
+                Some((Place { group: place.group.checked_sub(groups as u32)?, ..place }, values))
+            });
+            self.append(Rows::of(later), 0);
+            batches = vec![Rows::of(all().filter(|(place, _)| place.group < groups as u32))];
         }
         let mut counts = vec![0; groups];
-        batches.iter().flatten().for_each(|cell| counts[cell.group as usize] += 1);
+        batches.iter().flat_map(|rows| &rows.places).for_each(|place| counts[place.group as usize] += 1);
         (batches, counts)
+    }
+
+    /// The values of some rows, with a NaN for each null.
+    fn values(&self, array: &ArrayRef) -> Result<Vec<f64>> {
+        let numbers =
+            cast(array.as_fixed_size_list_opt().map_or(array, |lists| lists.values()), &DataType::Float64)?;
+        let nulls = [(numbers.logical_nulls(), 1), (array.logical_nulls(), self.run)];
+        let own = numbers.as_primitive::<Float64Type>().values().clone();
+        drop(numbers);
+        let mut values = Vec::from(own);
+        for (valid, run) in nulls {
+            valid.iter().for_each(|valid| {
+                (!valid.inner()).set_indices().for_each(|at| values[at * run..][..run].fill(f64::NAN))
+            });
+        }
+        Ok(values)
     }
 
     /// One column of indices for each mode.
     fn index_columns(&self, indices: &ArrayRef, wanted: impl Fn(usize) -> bool) -> Result<Vec<ArrayRef>> {
-        let order = self.shape.order();
+        let fits = |count: usize| {
+            (1..=self.shape.order()).contains(&count) && self.shape.stride(count - 1) == self.run
+        };
+        let order = (1..=self.shape.order()).rfind(|&count| fits(count)).unwrap_or(0);
         let mismatch = |count: usize| {
             exec_err!(
                 "tensor_agg was given {count} indices for shape {}, which has {order} modes",
@@ -100,7 +152,7 @@ impl Cells {
             )
         };
         if let Some(members) = indices.as_struct_opt() {
-            return if members.num_columns() == order {
+            return if members.num_columns() == order || self.run > 1 && fits(members.num_columns()) {
                 Ok(members.columns().to_vec())
             } else {
                 mismatch(members.num_columns())
@@ -131,16 +183,16 @@ impl Cells {
 
     /// What is wrong with a group whose cells are not each there once.
     fn fault(&self, positions: impl Iterator<Item = u32>) -> Message {
-        let positions = positions.map(|position| (position & !NULL) as usize).sorted().collect_vec();
+        let positions = positions.map(|position| position as usize).sorted().collect_vec();
         if let Some((&twice, _)) = positions.iter().tuple_windows().find(|(a, b)| a == b) {
-            return message![format!("has cell {} more than once", self.describe(twice)); "remove the repeated row, or average such rows first"];
+            return message![format!("has cell {} more than once", self.describe(twice * self.run)); "remove the repeated row, or average such rows first"];
         }
         let absent = (0..)
             .zip(&positions)
             .position(|(expected, &position)| expected != position)
             .unwrap_or(positions.len());
         message![
-            format!("lacks cell {} of shape {}", self.describe(absent), self.shape);
+            format!("lacks cell {} of shape {}", self.describe(absent * self.run), self.shape);
             "use ", Part::set("missing", "em"), " if it is missing or ", Part::set("fill", 0), " if it is zero (in SQL, the last argument of \
             tensor_agg), or round indices that nearly agree"
         ]
@@ -156,10 +208,7 @@ impl GroupsAccumulator for Cells {
         total: usize,
     ) -> Result<()> {
         let wanted = |row: usize| filter.is_none_or(|filter| filter.is_valid(row) && filter.value(row));
-        let numbers = cast(&values[0], &DataType::Float64)?;
-        let cell = |(&group, &value): (&usize, &f64)| Cell { group: group as u32, position: 0, value };
-        let mut cells =
-            groups.iter().zip(numbers.as_primitive::<Float64Type>().values()).map(cell).collect_vec();
+        let mut cells = groups.iter().map(|&group| Place { group: group as u32, position: 0 }).collect_vec();
         for (mode, indices) in self.index_columns(&values[1], wanted)?.iter().enumerate() {
             let (indices, size) = (cast(indices, &DataType::Int64)?, self.shape.sizes()[mode] as u64);
             let (indices, mut inside) = (indices.as_primitive::<Int64Type>(), true);
@@ -182,71 +231,71 @@ impl GroupsAccumulator for Cells {
                 return Err(Error::from(kronfusion_core::Error::Input(message.into())).at(row)).or_fail();
             }
         }
-        if let Some(valid) = numbers.nulls() {
-            cells
-                .iter_mut()
-                .zip(valid)
-                .filter(|(_, valid)| !valid)
-                .for_each(|(cell, _)| cell.position |= NULL);
-        }
+        let mut rows = Rows { places: cells, values: self.values(&values[0])? };
         if filter.is_some() {
-            cells =
-                cells.into_iter().enumerate().filter_map(|(row, cell)| wanted(row).then_some(cell)).collect();
+            rows =
+                Rows::of(rows.iter(self.run).enumerate().filter_map(|(at, row)| wanted(at).then_some(row)));
         }
-        self.append(cells, total);
+        self.append(rows, total);
         Ok(())
     }
 
     fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
-        let (batches, counts) = self.take(emit_to);
-        let offsets = OffsetBuffer::<i64>::from_lengths(counts);
-        let (mut next, total) = (offsets.to_vec(), offsets[offsets.len() - 1] as usize);
-        let (mut positions, mut values) = (vec![0; total], vec![0.0; total]);
-        for cell in batches.into_iter().flatten() {
-            let at = &mut next[cell.group as usize];
-            (positions[*at as usize], values[*at as usize]) = (cell.position, cell.value);
-            *at += 1;
+        let ((batches, counts), run) = (self.take(emit_to), self.run);
+        let offsets = |run: usize| OffsetBuffer::<i64>::from_lengths(counts.iter().map(|count| count * run));
+        let (mut next, total) = (offsets(1).to_vec(), counts.iter().sum());
+        let (mut positions, mut values) = (vec![0; total], vec![0.0; total * run]);
+        for rows in batches {
+            for (place, own) in rows.iter(run) {
+                let at = &mut next[place.group as usize];
+                positions[*at as usize] = place.position;
+                copy(own, &mut values[*at as usize * run..]);
+                *at += 1;
+            }
         }
-        let list = |items: ArrayRef| -> ArrayRef {
+        let list = |items: ArrayRef, run: usize| -> ArrayRef {
             Arc::new(LargeListArray::new(
                 Field::new_list_field(items.data_type().clone(), true).into(),
-                offsets.clone(),
+                offsets(run),
                 items,
                 None,
             ))
         };
-        Ok(vec![list(Arc::new(UInt32Array::from(positions))), list(Arc::new(Float64Array::from(values)))])
+        Ok(vec![
+            list(Arc::new(UInt32Array::from(positions)), 1),
+            list(Arc::new(Float64Array::from(values)), run),
+        ])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], total: usize) -> Result<()> {
         let (positions, values) = (states[0].as_list::<i64>(), states[1].as_list::<i64>());
-        let range = |lists: &LargeListArray, row: usize| {
-            lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize
+        let items = |lists: &LargeListArray| {
+            lists.value_offsets()[0] as usize..lists.value_offsets()[groups.len()] as usize
         };
-        let mut cells = Vec::with_capacity((0..groups.len()).map(|row| range(values, row).len()).sum());
-        let (all_positions, all_values) =
-            (positions.values().as_primitive::<UInt32Type>(), values.values().as_primitive::<Float64Type>());
-        for (row, &group) in groups.iter().enumerate() {
-            let pairs = izip!(
-                &all_positions.values()[range(positions, row)],
-                &all_values.values()[range(values, row)]
+        let mut places = Vec::with_capacity(items(positions).len());
+        let all = positions.values().as_primitive::<UInt32Type>().values();
+        for (&group, (&start, &end)) in izip!(groups, positions.value_offsets().iter().tuple_windows()) {
+            places.extend(
+                all[start as usize..end as usize]
+                    .iter()
+                    .map(|&position| Place { group: group as u32, position }),
             );
-            cells.extend(pairs.map(|(&position, &value)| Cell { group: group as u32, position, value }));
         }
-        self.append(cells, total);
+        let values = values.values().as_primitive::<Float64Type>().values()[items(values)].to_vec();
+        self.append(Rows { places, values }, total);
         Ok(())
     }
 
     fn convert_to_state(&self, values: &[ArrayRef], filter: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
-        let mut rows = Self::new(self.axes.clone(), self.width, self.fill, false);
+        let mut rows = Self::new(self.axes.clone(), (self.width, self.run), self.fill, false)?;
         rows.update_batch(values, &(0..values[0].len()).collect_vec(), filter, values[0].len())?;
         rows.state(EmitTo::All)
     }
 
     fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
-        let ((batches, counts), p) = (self.take(emit_to), self.shape.cells());
+        let ((batches, counts), p, run) = (self.take(emit_to), self.shape.cells(), self.run);
         // Only groups with the right count get room, so a shape that is far too large costs nothing.
-        let fits = |count: usize| count == p || self.fill.is_some() && (1..p).contains(&count);
+        let fits = |count: usize| count * run == p || self.fill.is_some() && (1..p).contains(&(count * run));
         let offsets =
             OffsetBuffer::<i64>::from_lengths(counts.iter().map(|&count| if fits(count) { p } else { 0 }));
         let total = offsets[counts.len()] as usize;
@@ -258,24 +307,22 @@ impl GroupsAccumulator for Cells {
             ))
             .or_fail();
         }
-        let (mut values, mut seen, mut valid) = (
-            vec![self.fill.unwrap_or(0.0); total],
-            BooleanBufferBuilder::new(total),
-            BooleanBufferBuilder::new(total),
-        );
-        seen.append_n(total, false);
-        valid.append_n(total, true);
+        let (mut values, mut seen) =
+            (vec![self.fill.unwrap_or(0.0); total], BooleanBufferBuilder::new(total / run));
+        seen.append_n(total / run, false);
         let mut faulty = counts.iter().map(|&count| !fits(count) && count != 0).collect_vec();
-        for cell in batches.iter().flatten().filter(|cell| fits(counts[cell.group as usize])) {
-            let at = offsets[cell.group as usize] as usize + (cell.position & !NULL) as usize;
-            if seen.get_bit(at) {
-                faulty[cell.group as usize] = true;
+        let starts = offsets.iter().map(|&offset| offset as usize / run).collect_vec();
+        for rows in &batches {
+            for (Place { group, position }, own) in
+                rows.iter(run).filter(|(place, _)| fits(counts[place.group as usize]))
+            {
+                let at = starts[group as usize] + position as usize;
+                if seen.get_bit(at) {
+                    faulty[group as usize] = true;
+                }
+                seen.set_bit(at, true);
+                copy(own, &mut values[at * run..]);
             }
-            if cell.position & NULL != 0 {
-                valid.set_bit(at, false);
-            }
-            seen.set_bit(at, true);
-            values[at] = cell.value;
         }
 
         let (mut faults, sizes) = (
@@ -286,7 +333,7 @@ impl GroupsAccumulator for Cells {
             let fault = self.fault(
                 batches
                     .iter()
-                    .flatten()
+                    .flat_map(|rows| &rows.places)
                     .filter(|cell| cell.group as usize == first)
                     .map(|cell| cell.position),
             );
@@ -295,10 +342,7 @@ impl GroupsAccumulator for Cells {
             }
             faults[first] = serde_json::to_string(&fault).ok();
         }
-        let values = Float64Array::new(
-            values.into(),
-            Some(NullBuffer::new(valid.finish())).filter(|valid| valid.null_count() > 0),
-        );
+        let values = Float64Array::from(values);
         let steps = OffsetBuffer::from_repeated_length(self.shape.order(), counts.len());
         let present = counts.iter().map(|&count| count > 0).collect();
         let tensors =
@@ -311,6 +355,6 @@ impl GroupsAccumulator for Cells {
     }
 
     fn size(&self) -> usize {
-        self.held * CELL_BYTES
+        2 * self.bytes
     }
 }

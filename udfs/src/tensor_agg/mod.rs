@@ -28,7 +28,8 @@ const DOC: Doc = Doc {
     syntax: "tensor_agg(value, [i, j, …], shape [, fill])",
     description: "One tensor from rows of cells, whose indices count from 1. Each cell of the constant `shape` \
                   must appear exactly once, unless there is a `fill` for those that do not, such as 0, or NULL for a missing \
-                  cell. A NULL value gives a NaN.",
+                  cell. A NULL value gives a NaN. A value may also be a tensor, such as `tensor_stack` makes of a column for \
+                  each channel. Its modes are then the last of `shape`, and have no index.",
     example: "SELECT tensor_agg(v, [i, j], [2, 1]) FROM (VALUES (1, 1, 0.5), (2, 1, 1.5)) AS cells (i, j, v)",
 };
 
@@ -89,14 +90,22 @@ impl TensorAgg {
                 ScalarValue::Float64(Some(fill)) => Result::<_>::Ok(fill),
                 _ => Ok(f64::NAN),
             };
-        let (fill, width) =
-            (args.exprs.get(3).map(fill).transpose()?, width(args.expr_fields[0].data_type()));
-        Ok(Cells::new(Self::axes(args.exprs)?, width, fill, self.leaves_faults))
+        let (fill, value) = (args.exprs.get(3).map(fill).transpose()?, args.expr_fields[0].data_type());
+        Cells::new(Self::axes(args.exprs)?, (width(value), item(value).1), fill, self.leaves_faults)
+    }
+}
+
+/// The type of the cells in a value, and how many it has.
+fn item(value: &DataType) -> (&DataType, usize) {
+    if let DataType::FixedSizeList(item, run) = value {
+        (item.data_type(), *run as usize)
+    } else {
+        (value, 1)
     }
 }
 
 fn width(value: &DataType) -> Width {
-    if matches!(value, DataType::Float16 | DataType::Float32) { Width::F32 } else { Width::F64 }
+    if matches!(item(value).0, DataType::Float16 | DataType::Float32) { Width::F32 } else { Width::F64 }
 }
 
 impl AggregateUDFImpl for TensorAgg {
@@ -133,7 +142,10 @@ impl AggregateUDFImpl for TensorAgg {
         match types {
             [value, indices, _, fill @ ..]
                 if fill.len() <= 1
-                    && fill.iter().chain([value]).all(|value| is_number(value) || value.is_null())
+                    && fill
+                        .iter()
+                        .chain([item(value).0])
+                        .all(|value| is_number(value) || value.is_null())
                     && are_indices(indices) =>
             {
                 let result = tensor::field("", None, width(value)).data_type().clone();

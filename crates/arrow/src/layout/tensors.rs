@@ -79,7 +79,7 @@ impl Tensors {
                     _ => complete.push(at),
                 }
             }
-            dropped.runs.push(run.take(&lacking));
+            dropped.runs.extend((!lacking.is_empty()).then(|| run.take(&lacking)));
             *run = run.take(&complete);
         }
         self.runs.retain(|run| !run.rows.is_empty());

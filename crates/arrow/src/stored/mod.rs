@@ -19,7 +19,7 @@ use kronfusion_core::{Axes, Shape, ensure};
 pub use self::columns::{Column, Members, Record};
 pub use self::outcome::outcomes;
 pub use self::state::{read_state, states};
-pub use self::tests::{read_pairs, read_predictions, read_tests};
+pub use self::tests::{edge_lists, read_pairs, read_predictions, read_tests};
 use crate::{Error, Result};
 
 /// A value that is kept as one row of a struct.

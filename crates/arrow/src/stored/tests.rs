@@ -1,11 +1,11 @@
-//! The results of tests and of comparisons.
+//! Lists of edges, and the results of tests and of comparisons.
 
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StructArray};
 use itertools::{Itertools, izip};
 use kronfusion_core::{
-    Axes, Fit, HeldOut, PairTest, Pairs, Prediction, Separability, Shape, Tested, Tests, ensure,
+    Axes, Edge, Fit, HeldOut, PairTest, Pairs, Prediction, Separability, Shape, Tested, Tests, ensure,
 };
 
 use super::{Column, Members, Record, Stored};
@@ -19,6 +19,37 @@ fn estimate_name(are_differences: bool) -> &'static str {
     if are_differences { "difference" } else { "partial_correlation" }
 }
 
+impl<T> Members<'_, T> {
+    /// The members that say which two indices of which mode a row is of.
+    fn pair(self, pair: impl Fn(&T) -> (&Axes, [usize; 3])) -> Self {
+        let (number, label) = (
+            |row: &T, at: usize| Some(pair(row).1[at] as i64 + 1),
+            |(axes, numbers): (&Axes, [usize; 3]), at: usize| Some(axes.label(numbers[0], numbers[at])),
+        );
+        self.add("mode", |row| number(row, 0))
+            .add("i", |row| number(row, 1))
+            .add("j", |row| number(row, 2))
+            .add("source", |row| label(pair(row), 1))
+            .add("target", |row| label(pair(row), 2))
+    }
+}
+
+/// The column of some models' edges.
+pub fn edge_lists(rows: &[Option<(Axes, Vec<Edge>)>]) -> ArrayRef {
+    let lists = rows
+        .iter()
+        .map(|row| row.as_ref().map(|(axes, edges)| edges.iter().map(|edge| (axes, edge)).collect_vec()))
+        .collect_vec();
+    Members::list(
+        &lists.iter().map(Option::as_deref).collect_vec(),
+        |members: Members<'_, (&Axes, &Edge)>| {
+            members
+                .pair(|(axes, edge)| (axes, [edge.mode, edge.i, edge.j]))
+                .add(estimate_name(false), |(_, edge)| Some(edge.partial_correlation))
+        },
+    )
+}
+
 fn pairs(rows: &[Option<&Tests>], are_differences: bool) -> ArrayRef {
     type Row<'a> = (&'a Pairs, &'a PairTest);
     let lists = rows
@@ -27,11 +58,7 @@ fn pairs(rows: &[Option<&Tests>], are_differences: bool) -> ArrayRef {
         .collect_vec();
     Members::list(&lists.iter().map(Option::as_deref).collect_vec(), |members: Members<'_, Row<'_>>| {
         members
-            .add("mode", |(_, test)| Some(test.mode as i64 + 1))
-            .add("i", |(_, test)| Some(test.i as i64 + 1))
-            .add("j", |(_, test)| Some(test.j as i64 + 1))
-            .add("source", |(pairs, test)| Some(pairs.axes.label(test.mode, test.i)))
-            .add("target", |(pairs, test)| Some(pairs.axes.label(test.mode, test.j)))
+            .pair(|(pairs, test)| (&pairs.axes, [test.mode, test.i, test.j]))
             .add(estimate_name(are_differences), |(_, test)| Some(test.estimate))
             .add("standard_error", |(_, test)| Some(test.standard_error))
             .add("p_value", |(_, test)| Some(test.p_value))

@@ -35,12 +35,15 @@ pub(super) async fn begin(
         return config_err!("--start is only for --method flip-flop");
     }
     call.options.extend(flags.samples.options(flags.labels.as_deref())?);
-    Options::parse(call.method, &call.options)
+    // The modes of the mean may go by names that only the input knows.
+    let mut known = call.options.clone();
+    known.remove("mean");
+    Options::parse(call.method, &known)
         .map_err(|error| Failure::carry(DataFusionError::Configuration, error))?;
+    let input = flags.samples.input(group_by)?;
     let output = super::prepare(ctx, flags.output.as_ref(), flags.labels.as_deref(), running).await?;
 
-    let (source, input) =
-        (open(&ctx.runtime_env(), &flags.samples.inputs).await?, flags.samples.input(group_by)?);
+    let source = open(&ctx.runtime_env(), &flags.samples.inputs, &input.dialect).await?;
     let start = match start {
         Some(path) => Some(Models::read(ctx, path).await?),
         None => None,

@@ -1,57 +1,69 @@
-//! `inspect`: what an input holds, from its footers and at most one batch of each candidate column.
+//! `inspect`: what an input holds, and the command that fits it. Of a column of tensors it reads one batch.
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
-use datafusion::arrow::datatypes::{DataType, FieldRef, Schema};
-use datafusion::catalog::TableProvider;
+use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::error::Result;
-use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::logical_expr::Expr;
 use datafusion::prelude::{DataFrame, SessionContext};
-use indicatif::DecimalBytes;
 use itertools::Itertools;
-use kronfusion::frontend::{Candidate, Columns, Hints, Input, Layout, Order, Source as _, Table, Words};
-use kronfusion::{Axes, Fit, Grams, ParquetTable, Stored};
-use kronfusion_arrow::is_number;
+use kronfusion::frontend::{
+    Candidate, Columns, Input, Layout, Selected, Table, Words, axes_of, cause, for_samples, hyphenated, open,
+};
+use kronfusion::{Axes, Fit, Grams, Stored};
 use kronfusion_report::summary::{self, plural};
+use serde_json::{Map, Value, json};
 
-use crate::arguments::Samples;
+use super::guess::{self, Reading};
+use crate::samples::{self, Samples};
 use crate::{Outcome, print};
+
+type Settings = Map<String, Value>;
 
 /// The most candidates to describe one by one. More than that are a wide table.
 const CANDIDATES: usize = 8;
 
 pub async fn run(ctx: &SessionContext, flags: &Samples) -> Result<Outcome> {
-    let table = ParquetTable::open(&ctx.runtime_env(), &flags.inputs).await?;
-    let (schema, size) = (table.schema(), DecimalBytes(table.stored_bytes()));
-    let counts =
-        [plural(table.files(), "file"), plural(table.rows(), "row"), plural(schema.fields().len(), "column")];
-    let mut lines = vec![format!("{table}: {}, {size}", counts.join(", "))];
+    let (input, settings) = (flags.input(&[])?, flags.settings());
+    let source = open(&ctx.runtime_env(), &flags.inputs, &input.dialect).await?;
+    let table = Table::of(&*source, false)?;
+    let schema = table.provider.schema();
+    let counts = [
+        plural(source.files().len(), "file"),
+        plural(source.rows(), "row"),
+        plural(schema.fields().len(), "column"),
+    ];
+    let mut lines = vec![format!("{table}: {}", counts.join(", "))];
     lines.extend(
-        table
+        source
             .faults()
             .iter()
             .map(|(_, fault)| format!("unreadable: {}", fault.message().worded(&Words::FLAGS))),
     );
-    let table = Table::of(&table, false)?;
-    let (input, inspector) = (flags.input(&[])?, Inspector { ctx, table: &table, flags });
-
-    let candidates = Candidate::all(&table);
+    let (inspector, candidates) =
+        (Inspector { ctx, table: &table, flags, options: flags.options(None)? }, Candidate::all(&table));
     if !matches!(input.columns, Columns::Any) {
-        lines.extend(inspector.describe("these columns", &input).await?);
+        lines.extend(inspector.describe("these columns", &settings, "").await?);
     } else {
         let others = schema
             .fields()
             .iter()
             .filter(|field| !candidates.iter().any(|candidate| candidate.path[0] == *field.name()))
             .collect_vec();
-        lines.extend((!others.is_empty()).then(|| format!("other columns: {}", list(&others))));
+        let title = if candidates.is_empty() { "columns" } else { "other columns" };
+        lines.extend((!others.is_empty()).then(|| format!("{title}: {}", list(&others))));
         for candidate in candidates.iter().take(CANDIDATES) {
-            let columns = if candidates.len() > 1 { Columns::Named(candidate.name()) } else { Columns::Any };
-            lines.extend(inspector.candidate(candidate, &Input { columns, ..input.clone() }).await?);
+            let named = if candidates.len() > 1 { json!({"column": candidate.name()}) } else { json!({}) };
+            lines.extend(inspector.candidate(candidate, &input, &with(&settings, named)).await?);
         }
-        lines.extend(inspector.without_a_column(&input, &schema, &candidates));
+        lines.extend(inspector.without_a_column(&settings, &candidates, source.rows()).await?);
     }
     print::text(print::visible(&(lines.join("\n") + "\n")).as_bytes())?;
     Ok(Outcome::Done)
+}
+
+fn with(settings: &Settings, more: Value) -> Settings {
+    let more = more.as_object().into_iter().flatten().filter(|(_, value)| **value != json!([]));
+    settings.iter().chain(more).map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 fn list(fields: &[&FieldRef]) -> String {
@@ -92,38 +104,55 @@ struct Inspector<'a> {
     ctx: &'a SessionContext,
     table: &'a Table,
     flags: &'a Samples,
+    options: Settings,
 }
 
 impl Inspector<'_> {
     /// The `fit` command for an input, quoted for a shell, and then `more` as it is.
-    fn command(&self, input: &Input, more: &str) -> String {
-        let mut flags: Vec<(&str, String)> = match &input.columns {
-            Columns::Any => Vec::new(),
-            Columns::Named(name) => vec![("--column", name.clone())],
-            Columns::Wide(glob) => vec![("--columns", glob.clone())],
-            Columns::Long { sample, modes, value } => {
-                vec![("--sample", sample.join(",")), ("--modes", modes.join(",")), ("--value", value.clone())]
-            }
-        };
-        flags.extend(input.hints.shape.iter().map(|shape| ("--shape", shape.sizes().iter().join(","))));
-        flags.extend((input.hints.order == Order::F).then(|| ("--order", "F".into())));
-        flags.extend(input.hints.dtype.iter().map(|dtype| ("--dtype", dtype.to_string().to_lowercase())));
-        flags.extend(input.filter.iter().map(|filter| ("--where", filter.clone())));
-        flags.extend(self.flags.missing.iter().map(|missing| ("--missing", missing.clone())));
+    fn command(&self, settings: &Settings, more: &str) -> String {
+        /// The settings that are read first.
+        const FIRST: [&str; 4] = ["sample", "modes", "columns", "value"];
         let quote = |word: &str| {
             let plain =
                 !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.,/:=".contains(c));
             if plain { word.to_owned() } else { shlex::try_quote(word).map(Into::into).unwrap_or_default() }
         };
-        let flag = |(name, value): &(&str, String)| {
-            format!("{name}{}{}", if value.starts_with('-') { '=' } else { ' ' }, quote(value))
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        let flag = |(name, value): (&String, &Value)| {
+            let values = match value {
+                Value::Bool(true) => return format!("--{}", hyphenated(name)),
+                Value::Array(items) if ["omit", "keep"].contains(&name.as_str()) => {
+                    items.iter().map(text).collect()
+                }
+                Value::Array(items) => vec![items.iter().map(text).join(",")],
+                one => vec![text(one)],
+            };
+            values
+                .iter()
+                .map(|value| {
+                    format!(
+                        "--{}{}{}",
+                        hyphenated(name),
+                        if value.starts_with('-') { '=' } else { ' ' },
+                        quote(value)
+                    )
+                })
+                .join(" ")
         };
-        let words =
-            self.flags.inputs.iter().map(|input| quote(input)).chain(flags.iter().map(flag)).join(" ");
+        let flags = settings
+            .iter()
+            .chain(&self.options)
+            .sorted_by_key(|(name, _)| FIRST.iter().position(|first| first == name).unwrap_or(FIRST.len()));
+        let words = self.flags.inputs.iter().map(|input| quote(input)).chain(flags.map(flag)).join(" ");
         format!("  kronfusion fit {words} {more}").trim_end().to_owned()
     }
 
-    async fn candidate(&self, candidate: &Candidate, input: &Input) -> Result<Vec<String>> {
+    async fn candidate(
+        &self,
+        candidate: &Candidate,
+        input: &Input,
+        settings: &Settings,
+    ) -> Result<Vec<String>> {
         let title = format!("column \"{}\"", candidate.name());
         let value =
             || async { first(self.ctx.read_table(self.table.provider.clone())?, candidate.expr()).await };
@@ -137,7 +166,7 @@ impl Inspector<'_> {
             });
             return Ok(vec![
                 format!("\n{title}: stored statistics{}", shape.unwrap_or_default()),
-                self.command(input, "--method teralasso"),
+                self.command(settings, "--method teralasso"),
             ]);
         }
         let layout = match Layout::new(&candidate.field, input.hints.clone()) {
@@ -145,12 +174,12 @@ impl Inspector<'_> {
             Err(error) => return Ok(vec![format!("\n{title}: {error}")]),
         };
         if !layout.lacks_shape() && (!candidate.is_bytes() || input.hints.dtype.is_some()) {
-            return self.describe(&format!("{title}: {layout}"), input).await;
+            return self.describe(&format!("{title}: {layout}"), settings, "").await;
         }
         let value = value().await?;
         Ok(match first_axes(&layout, value.as_ref()) {
             Ok(Some(_)) if candidate.is_bytes() => {
-                self.describe(&format!("{title}: .npy bytes"), input).await?
+                self.describe(&format!("{title}: .npy bytes"), settings, "").await?
             }
             _ if candidate.is_bytes() => {
                 let bytes = value
@@ -160,7 +189,7 @@ impl Inspector<'_> {
                     .unwrap_or_default();
                 vec![
                     format!("\n{title}: raw bytes{length}; --shape and --dtype are missing"),
-                    self.command(input, "--shape D1,D2,… --dtype TYPE"),
+                    self.command(settings, "--shape D1,D2,… --dtype TYPE"),
                 ]
             }
             axes => {
@@ -171,94 +200,101 @@ impl Inspector<'_> {
                     .unwrap_or_default();
                 vec![
                     format!("\n{title}: {layout}{length}; --shape is missing"),
-                    self.command(input, "--shape D1,D2,…"),
+                    self.command(settings, "--shape D1,D2,…"),
                 ]
             }
         })
     }
 
-    /// The shape that an input gives and the command that fits it, or else what is wrong with it.
-    async fn describe(&self, title: &str, input: &Input) -> Result<Vec<String>> {
-        let axes = async {
-            let selected = input.select(self.ctx, self.table).await?;
-            let invalid =
-                |error: kronfusion_arrow::Error| datafusion::common::exec_datafusion_err!("{error}");
-            let layout =
-                Layout::new(&selected.samples.to_field(selected.frame.schema())?.1, Hints::default())
-                    .map_err(invalid)?;
+    /// The shape that some settings give and the command that fits it, or else what is wrong with them.
+    async fn describe(&self, title: &str, settings: &Settings, more: &str) -> Result<Vec<String>> {
+        let found = async {
+            let input = Input { missing: kronfusion_core::Missing::Em, ..samples::input(settings)? };
+            let Selected { frame, samples, .. } = input.select(self.ctx, self.table).await?;
+            let (axes, mut mask) = (axes_of(&frame, &samples).await?, Vec::new());
             // A shape that was given is tried on the first rows. A long table would have to be read whole for that.
-            match layout.axes().map_err(invalid)? {
-                Some(axes) if input.hints.shape.is_none() => Ok(Some(axes)),
-                _ => first_axes(&layout, first(selected.frame, selected.samples).await?.as_ref())
-                    .map_err(invalid),
+            if !matches!(input.columns, Columns::Rows(_)) {
+                let first = |run: kronfusion_arrow::Run| {
+                    mask = masked_modes(&run.samples);
+                    Ok(true)
+                };
+                for_samples(&frame, &samples, first).await?;
             }
+            Ok((axes, mask))
         };
-        Ok(match axes.await {
-            Ok(Some(axes)) => {
-                vec![format!("\n{title}, shape {}", summary::shape(&axes)), self.command(input, "")]
+        Ok(match found.await {
+            Ok((Some(axes), mask)) if mask.len() > 1 => {
+                let names = mask
+                    .iter()
+                    .map(|&mode| {
+                        axes.names().map_or_else(|| (mode + 1).to_string(), |names| names[mode].clone())
+                    })
+                    .collect_vec();
+                let title = format!(
+                    "\n{title}, shape {}; the first samples all lack the same cells, as under a mask",
+                    summary::shape(&axes)
+                );
+                vec![title, self.command(&with(settings, json!({"join": names})), more)]
             }
-            Ok(None) => vec![format!("\n{title}; no sample shows its shape"), self.command(input, "")],
-            Err(error) => vec![format!(
-                "\n{title}; {}",
-                datafusion::error::DataFusionError::find_root(&error).message()
-            )],
+            Ok((Some(axes), _)) => vec![
+                format!("\n{title}, shape {}", summary::shape(&axes)).replace("?, shape", "? Its shape is"),
+                self.command(settings, more),
+            ],
+            Ok((None, _)) => {
+                vec![format!("\n{title}; no sample shows its shape"), self.command(settings, more)]
+            }
+            Err(error) => vec![format!("\n{title}; {}", cause(&error, &Words::FLAGS))],
         })
     }
 
     /// The ways to read several columns, and what to say of a table that has no samples in one.
-    fn without_a_column(&self, input: &Input, schema: &Schema, candidates: &[Candidate]) -> Vec<String> {
-        if let Some(models) = schema.fields().iter().find(|field| Fit::is(field.data_type())) {
-            return vec![format!(
-                "\ncolumn \"{}\" holds models; use them with kronfusion score --model, or in kronfusion sql",
-                models.name()
-            )];
-        }
-        let numbers = schema
-            .fields()
-            .iter()
-            .filter(|field| is_number(field.data_type()))
-            .map(|field| field.name().clone())
-            .collect_vec();
-        let stackable = if candidates.is_empty() {
-            numbers.clone()
-        } else {
-            candidates.iter().map(Candidate::name).collect()
-        };
-        let mut lines = Vec::new();
-        if let Some((glob, count)) =
-            family(&stackable).filter(|&(_, count)| count >= if candidates.is_empty() { 4 } else { 2 })
+    async fn without_a_column(
+        &self,
+        settings: &Settings,
+        candidates: &[Candidate],
+        rows: usize,
+    ) -> Result<Vec<String>> {
+        if let Some(models) =
+            self.table.provider.schema().fields().iter().find(|field| Fit::is(field.data_type()))
         {
-            let (what, more) = if candidates.is_empty() {
-                ("the cells; --shape is missing", "--shape D1,D2,…")
-            } else {
-                ("the first mode", "")
-            };
-            lines.push(format!("\nas a wide table, with {count} columns as {what}"));
-            lines.push(self.command(&Input { columns: Columns::Wide(glob), ..input.clone() }, more));
+            return Ok(vec![format!(
+                "\ncolumn \"{}\" holds models; use them with kronfusion edges, score or report",
+                models.name()
+            )]);
         }
-        if candidates.is_empty() && lines.is_empty() {
-            let floats = schema
-                .fields()
-                .iter()
-                .filter(|field| field.data_type().is_floating())
-                .map(|field| field.name());
-            let value = floats
-                .exactly_one()
-                .ok()
-                .filter(|name| name.chars().all(char::is_alphanumeric))
-                .map_or("COL", String::as_str);
-            lines.push("\nno column holds tensors; for a row per cell --sample and --modes are missing, and for a column per cell --columns".into());
-            lines.push(self.command(input, &format!("--sample COL --modes COL,… --value {value}")));
+        if let [_, more @ ..] = candidates {
+            let glob = guess::family(&candidates.iter().map(Candidate::name).collect_vec())
+                .filter(|_| !more.is_empty());
+            let title = format!("\nas a wide table, with {} columns as the first mode", candidates.len());
+            return Ok(glob
+                .into_iter()
+                .flat_map(|glob| [title.clone(), self.command(&with(settings, json!({"columns": glob})), "")])
+                .collect());
         }
-        lines
+        let (frame, mut lines) = (self.ctx.read_table(self.table.provider.clone())?, Vec::new());
+        for Reading { title, settings: own, more } in guess::readings(&frame, rows).await? {
+            let settings = with(settings, own);
+            // Capitals stand for what only the table's owner knows.
+            lines.extend(match more.contains(char::is_uppercase) {
+                true => vec![format!("\n{title}"), self.command(&settings, &more)],
+                false => self.describe(&title, &settings, &more).await?,
+            });
+        }
+        Ok(lines)
     }
 }
 
-/// The glob of the largest set of names that differ only after their last underscore or in their digits.
-fn family(names: &[String]) -> Option<(String, usize)> {
-    let glob = |name: &String| match name.find(|c: char| c.is_ascii_digit()) {
-        Some(digit) => Some(format!("{}[0-9]*", glob::Pattern::escape(&name[..digit]))),
-        None => name.rsplit_once('_').map(|(stem, _)| format!("{}_*", glob::Pattern::escape(stem))),
+/// The modes along which the cells vary that all of several samples lack.
+fn masked_modes(samples: &kronfusion_core::Samples) -> Vec<usize> {
+    let (shape, values) = (samples.shape(), samples.to_f64());
+    let lacked = (0..shape.cells())
+        .map(|cell| values.iter().skip(cell).step_by(shape.cells()).all(|x| x.is_nan()))
+        .collect_vec();
+    let varies = |&mode: &usize| {
+        (0..lacked.len()).any(|cell| {
+            lacked[cell]
+                != lacked[cell - cell / shape.stride(mode) % shape.sizes()[mode] * shape.stride(mode)]
+        })
     };
-    names.iter().filter_map(glob).counts().into_iter().max_by(|a, b| (a.1, &a.0).cmp(&(b.1, &b.0)))
+    (0..shape.order()).filter(varies).filter(|_| samples.len() > 1).collect()
 }

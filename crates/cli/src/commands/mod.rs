@@ -1,6 +1,8 @@
 //! The commands, one a file.
 
+mod edges;
 mod estimate;
+mod guess;
 mod inference;
 mod inspect;
 mod report;
@@ -35,6 +37,7 @@ pub async fn run(ctx: SessionContext, arguments: Arc<Arguments>, words: Words) -
         Command::Compare(compare) => inference::compare(ctx, compare, running).await,
         Command::Score(score) => score::run(ctx, (score, PerSample::Scores), running, words).await,
         Command::Impute(impute) => score::run(ctx, (impute, PerSample::Filled), running, words).await,
+        Command::Edges(edges) => edges::run(ctx, edges, running).await,
         Command::Sql(sql) => sql::run(ctx, sql, running).await,
         Command::Inspect(samples) => inspect::run(ctx, samples).await,
         Command::Simulate(simulate) => simulate::run(ctx, simulate, running).await,
@@ -51,7 +54,7 @@ async fn prepare(
     running: &Running,
 ) -> Result<Option<Output>> {
     let Some(target) = target else { return Ok(None) };
-    let output = Output::prepare(ctx, target, running.overwrite).await?;
+    let output = Output::for_rows(ctx, target, running.overwrite).await?;
     output.spare(labels.map(|labels| Address::parse(&labels.to_string_lossy())).transpose()?)?;
     Ok(Some(output))
 }

@@ -21,14 +21,15 @@ pub async fn run(
 ) -> Result<Outcome> {
     let mut options = flags.samples.options(flags.labels.as_deref())?;
     if wanted == PerSample::Filled {
-        options["missing"] = "em".into();
+        options.insert("missing".into(), "em".into());
     }
+    let input = flags.samples.input(&[])?;
     let output = super::prepare(ctx, flags.output.as_ref(), flags.labels.as_deref(), running).await?;
     let models = Models::read(ctx, &flags.model).await?;
-    let source = open(&ctx.runtime_env(), &flags.samples.inputs).await?;
+    let source = open(&ctx.runtime_env(), &flags.samples.inputs, &input.dialect).await?;
     output.iter().try_for_each(|output| output.spare([source.files(), models.files.clone()].concat()))?;
 
-    let mut scoring = Scoring::new(ctx, &*source, flags.samples.input(&[])?, &models, options).await?;
+    let mut scoring = Scoring::new(ctx, &*source, input, &models, options).await?;
     let (note, (scores, gaps)) = (scoring.note.take(), scoring.table(wanted).await?);
     match output {
         Some(output) => output.write(scores).await?,

@@ -15,7 +15,7 @@ pub async fn run(ctx: &SessionContext, flags: &Sql, running: &Running) -> Result
     let text = flags.file.as_deref().map(read_text).transpose()?.or(flags.query.clone()).unwrap_or_default();
     let statements = DFParser::parse_sql(&text)?;
     for (name, inputs) in flags.table.iter().cloned().into_group_map() {
-        register_table(ctx, &name, &*open(&ctx.runtime_env(), &inputs).await?)?;
+        register_table(ctx, &name, &*open(&ctx.runtime_env(), &inputs, &Default::default()).await?)?;
     }
     for statement in statements {
         Printer::all(flags.format, execute(ctx, statement, running.overwrite).await?).await?;

@@ -9,7 +9,7 @@ use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SpillMetrics};
 use futures::{StreamExt, TryStreamExt, stream};
-use kronfusion_udfs::execution::memory_limit;
+use kronfusion_udfs::execution::pool_size;
 
 use crate::flight::Batches;
 
@@ -25,7 +25,7 @@ pub async fn whole(mut batches: Batches, schema: SchemaRef, context: &TaskContex
     while let Some(batch) = batches.try_next().await? {
         memory.grow(get_record_batch_memory_size(&batch));
         held.push(batch);
-        if memory.size() > memory_limit(context) / 8 {
+        if memory.size() > pool_size(&context.runtime_env()) / 8 {
             spilled.extend(
                 files.spill_record_batch_and_finish(&std::mem::take(&mut held), "the workers' result")?,
             );

@@ -71,7 +71,7 @@ async fn compare(fitting: &mut Fitting) -> Result<Outcome> {
         format!("holding units out needs at least three, and there {}", if gauge.units() == 1 { "is one" } else { "are two" });
         "add units, or cut a long recording into samples with ", crate::Part::setting("window")
     ]);
-    let (dealing, mut rows) = (gauge.deal(SETS.min(gauge.units() as usize)).await?, Vec::new());
+    let (dealing, mut rows) = (gauge.deal(SETS).await?, Vec::new());
     for candidate in candidates(&fitting.options, fitting.axes().shape().cells()) {
         rows.push(match held_out(fitting, &candidate, &dealing).await {
             Err(Error::NoEstimate(problem) | Error::Memory(problem)) => {

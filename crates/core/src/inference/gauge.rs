@@ -51,7 +51,8 @@ fn squared_log(mut change: Matrix) -> f64 {
     let (linear, d) = (change.squared_norm_l2(), change.nrows() as f64);
     linalg::shift_diagonal(&mut change, 1.0);
     let sum = trace(&change);
-    linalg::cholesky(change).map_or(linear, |root| sum + linalg::invert_lower(&root).squared_norm_l2() - 2.0 * d)
+    linalg::cholesky(change)
+        .map_or(linear, |root| sum + linalg::invert_lower(&root).squared_norm_l2() - 2.0 * d)
 }
 
 pub(super) fn trace(gram: &Matrix) -> f64 {
@@ -74,9 +75,9 @@ impl Gauge {
 
     /// As many folds as are useful and cheap to hold.
     pub fn most_folds(&self) -> usize {
-        /// More would hardly narrow Student's t, and the Grams of all are kept to about 128 MB.
+        /// More would hardly narrow Student's t, and the Grams of all are kept to about 32 MB.
         const MOST: usize = 64;
-        const ENTRIES: usize = 1 << 24;
+        const ENTRIES: usize = 1 << 22;
         (ENTRIES / self.census.side_hashes().len() / self.axes.shape().factor_entries())
             .clamp(FEWEST_UNITS as usize, MOST)
     }
@@ -93,7 +94,7 @@ impl Gauge {
                     .map(|origin| origin.unit),
             );
         }
-        Ok(Dealing::new(units, folds))
+        Ok(Dealing::new(units, folds.min(self.units() as usize)))
     }
 
     /// The influence of each fold of each group, under that group's model; and the memory for them.
@@ -135,7 +136,8 @@ impl Gauge {
             let (whole, count) = (trace(&total), grams.len() as f64);
             let rank = model.factors()[mode].rank() as f64;
             let moves = grams.par_iter().map(|gram| {
-                let change = faer::Scale(rank / (whole - trace(gram))) * (faer::Scale(trace(gram) / whole) * &total - gram);
+                let change = faer::Scale(rank / (whole - trace(gram)))
+                    * (faer::Scale(trace(gram) / whole) * &total - gram);
                 squared_log(change) / (rank * rank)
             });
             let variance = (count - 1.0) / count * moves.sum::<f64>();

@@ -91,9 +91,15 @@ pub(crate) async fn test_pairs(
             (1.0 - shrinkage) * model.shape().fibres(mode) as f64 / fibres(&model, mode) / gauge.n as f64;
         let (size, mut rest) = (share * trace(&gram), faer::Scale(-share) * gram);
         linalg::shift_diagonal(&mut rest, 1.0);
-        let refit = Refit { model: &model, mode, rest, size };
-        let spent = f64::from(centring.is_per_cell(model.shape()));
-        tests.extend(refit.test(&totals, Some(&folds[..]).filter(|_| is_measured), spent, gauge)?);
+        let refit = Refit {
+            model: &model,
+            mode,
+            rest,
+            size,
+            units: &counts,
+            spent: centring.is_per_cell(model.shape()).into(),
+        };
+        tests.extend(refit.test(&totals, Some(&folds[..]).filter(|_| is_measured), gauge)?);
     }
     Ok(Pairs { axes: gauge.axes.clone(), tests, are_differences: sides.len() > 1, are_measured: is_measured })
 }
@@ -139,6 +145,9 @@ struct Refit<'a> {
     rest: Matrix,
     /// The trace of the part that does.
     size: f64,
+    /// The units of each group, and how many of them its mean has used up.
+    units: &'a [u64],
+    spent: f64,
 }
 
 /// The folds that have samples of the same groups: their count, and for each pair the sum of their effects and squares.
@@ -207,10 +216,11 @@ impl Refit<'_> {
             let (mut stratum, mut effects) = (0, vec![0.0; count]);
             for (side, ((gram, z), folds)) in sides.iter().zip(folds).enumerate() {
                 let Some(own) = &folds[fold] else { continue };
-                let (units, sign) =
-                    (folds.iter().flatten().count() as f64, if side == 0 { -1.0 } else { 1.0 });
+                let (count, units) = (folds.iter().flatten().count() as f64, self.units[side] as f64);
+                // Without a unit the mean would move too, which adds at most this much to the unit's effect.
+                let weight = (1.0 - count.recip()).sqrt() * units / (units - self.spent);
                 let (without, weight) =
-                    (self.z(&(gram - own.gram(self.mode)))?, sign * (1.0 - units.recip()).sqrt());
+                    (self.z(&(gram - own.gram(self.mode)))?, if side == 0 { -weight } else { weight });
                 izip!(&mut effects, without, z)
                     .for_each(|(effect, without, z)| *effect += weight * (without - z));
                 stratum |= 1 << side;
@@ -245,7 +255,6 @@ impl Refit<'_> {
         &self,
         totals: &[Influence],
         folds: Option<&[Vec<Option<Influence>>]>,
-        spent: f64,
         gauge: &Gauge,
     ) -> Result<Vec<PairTest>> {
         let side = |total: &Influence| Ok((total.gram(self.mode), self.z(&total.gram(self.mode))?));
@@ -254,7 +263,7 @@ impl Refit<'_> {
         let measured = folds.map(|folds| self.jackknife(&sides, folds, gauge)).transpose()?;
         let rank = self.model.factors()[self.mode].rank() as f64;
         let freedom = |total: &Influence| {
-            ((total.n as f64 - spent) * fibres(self.model, self.mode) - rank - 1.0).max(1.0)
+            ((total.n as f64 - self.spent) * fibres(self.model, self.mode) - rank - 1.0).max(1.0)
         };
         let of_model: f64 = totals.iter().map(|total| freedom(total).recip()).sum();
         let test = |(pair, (i, j)): (usize, (usize, usize))| {

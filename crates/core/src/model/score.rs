@@ -13,6 +13,7 @@ use super::gaps::{Completed, Spread};
 use super::{Kind, Model};
 use crate::kernel::Sums;
 use crate::kernel::{self, Offset};
+use crate::linalg::Eigen;
 use crate::{Result, Samples, grid};
 
 /// How well a model explains the observed cells of one sample.
@@ -138,6 +139,21 @@ impl Model {
             });
         }
         Ok(white)
+    }
+
+    /// The samples that [`Self::whiten`] turns into these values.
+    pub fn unwhiten(&self, white: Vec<f64>) -> Result<Vec<f64>> {
+        let root = |eigen: &Eigen| {
+            eigen.with_values(&eigen.values.iter().map(|value| value.sqrt().recip()).collect_vec())
+        };
+        let mut samples = match self.kind {
+            Kind::Product => {
+                grid::multiply_modes(self.shape(), white, &self.eigen()?.iter().map(root).collect_vec())
+            }
+            Kind::Sum => self.sum_function(white, |value| value.sqrt().recip())?,
+        };
+        self.restore(&mut samples);
+        Ok(samples)
     }
 
     /// Samples in a product model's own units as its equations see them: completed, whitened by the triangular roots,

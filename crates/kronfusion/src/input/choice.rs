@@ -12,7 +12,7 @@ use kronfusion_arrow::{Hints, Layout};
 use kronfusion_core::{Fit, Grams, Part, message};
 use kronfusion_udfs::execution::fail;
 
-use super::{Input, Table, long};
+use super::{Input, Table};
 
 /// A column, or a member of a struct column, that could hold samples or stored statistics.
 #[derive(Debug, Clone)]
@@ -131,7 +131,14 @@ pub(super) fn only_candidate(table: &Table, input: &Input) -> Result<Candidate> 
             let ways = message![cause; "for a column per cell use ", Part::setting("columns"), ", and for a row per cell "];
             fail(
                 DataFusionError::Plan,
-                ways.and(long::settings()).and(format!("; {}", list_columns(table)).into()),
+                ways.and(message![
+                    Part::setting("sample"),
+                    ", ",
+                    Part::setting("modes"),
+                    " and ",
+                    Part::setting("value")
+                ])
+                .and(format!("; {}", list_columns(table)).into()),
             )
         }
         several => {

@@ -3,9 +3,13 @@
 //! The result uses the same functions that SQL would, so every interface reads a layout the same way.
 
 mod choice;
+mod function;
 mod long;
+mod picks;
+mod settings;
 mod spread;
 mod wide;
+mod windows;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,17 +20,21 @@ use datafusion::catalog::TableProvider;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext, ident};
+pub(crate) use function::SamplesFunction;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Order};
-use kronfusion_core::{Grams, Missing, Part, message};
-use kronfusion_udfs::execution::fail;
+use kronfusion_core::{Grams, Missing, Part};
 use kronfusion_udfs::{Failure, expr_fn};
+use long::Cells;
+pub use long::Rows;
+pub use picks::{Picks, axes_of, for_samples};
 use serde_json::json;
 pub(crate) use spread::Spread;
 use wide::Stacked;
+use windows::Window;
 
-use crate::sources::Source;
+use crate::sources::{Dialect, Source};
 
 /// A table of any kind, and what messages call it.
 #[derive(Debug, Clone)]
@@ -67,39 +75,9 @@ pub enum Columns {
     /// This column, or this member of a struct, as in `record.x`.
     Named(String),
     /// The columns that match a glob, in the order of the file: a cell each, or stacked as the first mode.
-    Wide(String),
-    /// A row for each cell.
-    Long {
-        /// The columns that tell one sample from another.
-        sample: Vec<String>,
-        /// The column of each mode's index. Its values, ascending, become the labels.
-        modes: Vec<String>,
-        /// The column of the cell's value.
-        value: String,
-    },
-}
-
-impl Columns {
-    /// From the flags of these names, which may give one of the three ways or none.
-    pub fn chosen(
-        column: Option<String>,
-        columns: Option<String>,
-        sample: Vec<String>,
-        modes: Vec<String>,
-        value: Option<String>,
-    ) -> Result<Self> {
-        Ok(match (column, columns, value, sample.is_empty(), modes.is_empty()) {
-            (None, None, None, true, true) => Self::Any,
-            (Some(name), None, None, true, true) => Self::Named(name),
-            (None, Some(glob), None, true, true) => Self::Wide(glob),
-            (None, None, Some(value), false, false) => Self::Long { sample, modes, value },
-            _ => {
-                let [one, wide] = ["column", "columns"].map(Part::setting);
-                let ways = message!["give ", one, ", or ", wide, ", or all of "];
-                return fail(DataFusionError::Configuration, ways.and(long::settings()));
-            }
-        })
-    }
+    Wide(Vec<String>),
+    /// Several rows for each sample.
+    Rows(Rows),
 }
 
 /// How a table holds its samples, and which of them are wanted.
@@ -109,6 +87,10 @@ pub struct Input {
     pub columns: Columns,
     /// What the file does not say about them.
     pub hints: Hints,
+    /// What a text file does not say about itself.
+    pub dialect: Dialect,
+    /// Which of their cells are wanted.
+    pub picks: Picks,
     /// A condition on the rows, in SQL.
     pub filter: Option<String>,
     /// Columns to keep beside the samples of a long table, and never to take for samples.
@@ -135,45 +117,59 @@ pub struct Selected {
 impl Input {
     /// Finds the samples in a table. For a long table this reads its index columns.
     pub async fn select(&self, ctx: &SessionContext, table: &Table) -> Result<Selected> {
-        let key_names: Vec<_> = self.keys.iter().map(|key| choice::column(table, key)).try_collect()?;
-        let (mut provider, mut stacked) = (Arc::clone(&table.provider), Vec::new());
-        if let Columns::Wide(globs) = &self.columns {
-            let table = Stacked::new(table, globs, &key_names)?;
-            (stacked, provider) = (table.names(), Arc::new(table));
+        let mut selected = self.stored(ctx, table).await?;
+        selected.samples = self.picks.apply(&selected.frame, selected.samples).await?;
+        if self.picks.changes_cells() {
+            selected.spread = Spread::whole(if matches!(self.columns, Columns::Any | Columns::Named(_)) {
+                &selected.sources[0]
+            } else {
+                "x"
+            });
         }
-        let mut frame = ctx.read_table(provider)?;
+        Ok(selected)
+    }
+
+    /// The samples with all their cells.
+    async fn stored(&self, ctx: &SessionContext, table: &Table) -> Result<Selected> {
+        let key_names: Vec<_> = self.keys.iter().map(|key| choice::column(table, key)).try_collect()?;
+        let stacked = match &self.columns {
+            Columns::Wide(globs) => Some(Stacked::new(table, globs, &key_names)?),
+            Columns::Rows(rows @ Rows { cells: Cells::Columns(globs), .. }) => Some(Stacked::new(
+                table,
+                globs,
+                &[key_names.clone(), rows.key_columns(table)?.concat()].concat(),
+            )?),
+            _ => None,
+        };
+        let cells = stacked.as_ref().map(Stacked::names).unwrap_or_default();
+        let mut frame =
+            ctx.read_table(stacked.map_or_else(|| Arc::clone(&table.provider), |stacked| Arc::new(stacked)))?;
         if let Some(filter) = &self.filter {
             frame = frame.filter(ctx.read_table(Arc::clone(&table.provider))?.parse_sql_expr(filter)?)?;
         }
-        let keys = key_names.iter().map(ident).collect();
         let (values, sources) = match &self.columns {
-            Columns::Long { sample, modes, value } => {
-                return long::select(
-                    frame,
-                    table,
-                    self,
-                    [sample, modes, std::slice::from_ref(value)],
-                    key_names,
-                )
-                .await;
+            Columns::Rows(rows) => {
+                let sources = if let Cells::Value(name) = &rows.cells {
+                    vec![choice::column(table, name)?]
+                } else {
+                    cells
+                };
+                return rows.select(ctx, frame, (table, self), sources, &key_names).await;
             }
             Columns::Any => choice::only_candidate(table, self)?.into_parts(),
             Columns::Named(name) => choice::named(table, name)?.into_parts(),
-            Columns::Wide(_) => (ident(&stacked[stacked.len() - 1]), stacked),
+            Columns::Wide(_) => (ident(&cells[cells.len() - 1]), cells),
         };
         let field = values.to_field(frame.schema())?.1;
         let samples = self.shaped(values, &field).map_err(|error| {
             Failure::carry(DataFusionError::Plan, error.map(|message| message.after(format!("{table}, "))))
         })?;
-        let spread = match (&self.columns, sources.split_last()) {
-            (Columns::Wide(_), Some((_, cells))) => Spread::over(
-                Vec::new(),
-                cells.to_vec(),
-                Layout::new(&field, Hints::default()).and_then(|layout| layout.axes()).ok().flatten(),
-            ),
+        let axes = || Layout::new(&field, Hints::default()).and_then(|layout| layout.axes()).ok().flatten();
+        let spread = match sources.split_last() {
+            Some((_, cells @ [_, ..])) => Spread::over(Vec::new(), cells.to_vec(), axes()),
             _ => Spread::whole(&sources[0]),
         };
-        Ok(Selected { frame, samples, keys, sources, spread })
+        Ok(Selected { frame, samples, keys: key_names.iter().map(ident).collect(), sources, spread })
     }
 
     /// The values with their hints applied.

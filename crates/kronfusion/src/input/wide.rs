@@ -3,14 +3,15 @@
 //! DataFusion finds a column by a search through all names, so a logical plan that names each of 20,000 takes a
 //! minute. Here the columns are stacked in the physical plan, which refers to them by position.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{internal_datafusion_err, plan_datafusion_err, plan_err};
 use datafusion::config::ConfigOptions;
-use datafusion::error::Result;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
@@ -18,9 +19,11 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
 use glob::Pattern;
 use itertools::Itertools;
-use kronfusion_udfs::execution::planned_function;
+use kronfusion_arrow::{Layout, is_number};
+use kronfusion_udfs::execution::{fail, planned_function};
 
 use super::{Table, choice};
+use crate::sources::{is_unnamed, stray};
 use crate::table::ROW_NUMBER;
 
 /// A table with one more column at its end, which is the `tensor_stack` of some of the others.
@@ -34,19 +37,31 @@ pub(super) struct Stacked {
 
 impl Stacked {
     /// Stacks the columns that match a list of globs, but for the `keys`.
-    pub fn new(table: &Table, globs: &str, keys: &[String]) -> Result<Self> {
-        let patterns: Vec<_> = (globs.split(',').map(Pattern::new).try_collect())
-            .map_err(|error| plan_datafusion_err!("'{globs}' is no list of globs: {error}"))?;
-        let is_cell = |name: &String| {
-            // pandas stores the index of a filtered frame under such a name.
-            let own = name != ROW_NUMBER && !name.starts_with("__index_level_");
-            !keys.contains(name)
-                && patterns.iter().any(|glob| own && glob.matches(name) || glob.as_str() == name)
+    pub fn new(table: &Table, globs: &[String], keys: &[String]) -> Result<Self> {
+        let (schema, all) = (table.schema(), globs.join(","));
+        let stored: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
+        let (names, globs): (HashSet<_>, HashSet<_>) = globs.iter().partition(|glob| stored.contains(glob));
+        let patterns: Vec<_> = (globs.into_iter().map(|glob| Pattern::new(glob)).try_collect())
+            .map_err(|error| plan_datafusion_err!("'{all}' is no list of globs: {error}"))?;
+        // A wildcard passes over text and times, but not over numbers that a stray value has turned into text.
+        let is_cell = |field: &FieldRef| {
+            let could_be = is_number(field.data_type())
+                || Layout::could_hold(field.data_type())
+                || stray(field).is_some();
+            let is_matched = || {
+                could_be
+                    && field.name() != ROW_NUMBER
+                    && !is_unnamed(field)
+                    && patterns.iter().any(|glob| glob.matches(field.name()))
+            };
+            !keys.contains(field.name()) && (names.contains(field.name()) || is_matched())
         };
-        let schema = table.schema();
-        let cells = schema.fields().iter().positions(|field| is_cell(field.name())).collect_vec();
+        let cells = schema.fields().iter().positions(is_cell).collect_vec();
+        if let Some(stray) = cells.iter().find_map(|&at| stray(schema.field(at))) {
+            return fail(DataFusionError::Plan, stray.after(format!("{table}, ")));
+        }
         let Some((&first, &last)) = cells.first().zip(cells.last()) else {
-            return plan_err!("no column of {table} matches '{globs}'; {}", choice::list_columns(table));
+            return plan_err!("no column of {table} matches '{all}'; {}", choice::list_columns(table));
         };
         let mut name = format!("{} to {}", schema.field(first).name(), schema.field(last).name());
         while schema.column_with_name(&name).is_some() {

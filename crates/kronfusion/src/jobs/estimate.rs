@@ -6,16 +6,17 @@ use datafusion::arrow::compute::concat_batches;
 use datafusion::common::config_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SendableRecordBatchStream;
+use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::prelude::SessionContext;
+use datafusion::prelude::{DataFrame, SessionContext};
 use futures::{StreamExt, TryStreamExt, stream};
-use kronfusion_core::{Method, Part, Returns, message};
-use kronfusion_udfs::execution::fail;
-use kronfusion_udfs::expr_fn;
+use kronfusion_core::{Centring, Method, Options, Part, Returns, message};
+use kronfusion_udfs::execution::{OrFail, fail};
+use kronfusion_udfs::{Failure, expr_fn};
 use serde_json::{Map, Value};
 
 use super::Models;
-use crate::input::{Input, Selected, Table};
+use crate::input::{Input, Selected, Table, axes_of};
 use crate::keys::sorted_by_keys;
 use crate::sources::Source;
 
@@ -49,7 +50,7 @@ pub async fn estimate(
     ctx: &SessionContext,
     source: &dyn Source,
     input: &Input,
-    Call { method, options, compare, unit, start }: Call<'_>,
+    Call { method, mut options, compare, unit, start }: Call<'_>,
 ) -> Result<SendableRecordBatchStream> {
     let name = if method.estimator().returns() == Returns::Statistics { "grams" } else { "model" };
     if input.keys.iter().any(|key| key == name) {
@@ -60,10 +61,14 @@ pub async fn estimate(
     if let Some(subsampling) = source.subsampling() {
         ctx.state_ref().write().config_mut().set_extension(Arc::new(subsampling));
     }
+    let input = &input.clone().with_options(&mut options, false).or_fail()?;
     let with_units =
         Input { keys: input.keys.iter().cloned().chain(compare).chain(unit).collect(), ..input.clone() };
     let Selected { mut frame, samples, mut keys, sources, .. } =
         with_units.select(ctx, &Table::of(source, false)?).await?;
+    name_modes(&mut options, &frame, &samples).await?;
+    Options::parse(method, &options)
+        .map_err(|error| Failure::carry(DataFusionError::Configuration, error))?;
     let mut arguments = [vec![samples], keys.split_off(input.keys.len())].concat();
     if let Some(models) = start {
         // Where an iteration starts does not change where it ends, so one model will do for all groups.
@@ -82,6 +87,19 @@ pub async fn estimate(
     let call = expr_fn::estimate_with(method, arguments, options.into()).alias(name);
     let results = frame.aggregate(keys, vec![call])?.execute_stream().await?;
     in_key_order(results).await.map_err(|error| source.locate(error, input, &sources))
+}
+
+/// Turns the modes that `mean` has by name into their numbers.
+async fn name_modes(options: &mut Map<String, Value>, frame: &DataFrame, samples: &Expr) -> Result<()> {
+    let Some(mean) = options.get_mut("mean") else { return Ok(()) };
+    let modes = if let Value::Array(modes) = mean { &mut modes[..] } else { std::slice::from_mut(mean) };
+    for mode in modes {
+        let Some(name) = mode.as_str().filter(|text| text.parse::<Centring>().is_err()) else { continue };
+        if let Some(found) = axes_of(frame, samples).await.ok().flatten().and_then(|axes| axes.find_mode(name, 1).ok()) {
+            *mode = (found + 1).into();
+        }
+    }
+    Ok(())
 }
 
 /// Sorts a result of moderate size by all its columns but the last.

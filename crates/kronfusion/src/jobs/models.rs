@@ -82,7 +82,7 @@ pub async fn read_tests_file(
     path: &str,
     filter: Option<&str>,
 ) -> Result<Option<(Pairs, Vec<Address>)>> {
-    let source = crate::sources::open(&ctx.runtime_env(), &[path]).await?;
+    let source = crate::sources::open(&ctx.runtime_env(), &[path], &Default::default()).await?;
     let mut frame = ctx.read_table(source.table(false)?)?;
     let schema = Arc::clone(frame.schema().inner());
     if schema.column_with_name("q_value").is_none() {

@@ -93,15 +93,16 @@ impl<'a> Scoring<'a> {
     pub async fn new(
         ctx: &SessionContext,
         source: &'a dyn Source,
-        mut input: Input,
+        input: Input,
         models: &'a Models,
-        options: Map<String, Value>,
+        mut options: Map<String, Value>,
     ) -> Result<Self> {
+        let mut input = input.with_options(&mut options, models.takes_gaps).or_fail()?;
+        input.picks.like = Some(models.axes.clone());
         let (table, parsed) = (Table::of(source, true)?, Options::of_scores(&options).or_fail()?);
         // The model of one group is for that group alone, unless the samples do not say which they are in.
         input.keys =
             models.keys.iter().filter(|key| !models.is_one() || table.has_column(key)).cloned().collect();
-        input.missing = parsed.missing_under(models.takes_gaps);
         let Selected { frame, samples, keys, sources, spread } = input.select(ctx, &table).await?;
 
         let field = samples.to_field(frame.schema())?.1;
@@ -165,7 +166,8 @@ impl<'a> Scoring<'a> {
             .chain([result.alias(RESULT), matched.alias(MATCHED)])
             .chain(numbers);
         // Anything that the plan computed after the sort would be shared out between threads, and lose the order.
-        let sorted = self.frame.select(columns.collect_vec())?.sort_by(order)?.execute_stream().await?;
+        let frame = self.frame.select(columns.collect_vec())?;
+        let sorted = if order.is_empty() { frame } else { frame.sort_by(order)? }.execute_stream().await?;
 
         let keys: Vec<_> = self.keys.iter().filter_map(|key| sorted.schema().index_of(key).ok()).collect();
         let (gaps, shape) = (Arc::<Mutex<Gaps>>::default(), self.axes.shape().clone());
@@ -217,7 +219,8 @@ impl<'a> Scoring<'a> {
             Numbers::Filled => (self.fixed(of(expr_fn::impute))?, cells),
         };
         let frame = self.frame.select([vec![result.alias(RESULT)], order.clone()].concat())?;
-        let batches = if self.numbered { frame } else { frame.sort_by(order)? }.collect().await;
+        let batches =
+            if self.numbered || order.is_empty() { frame } else { frame.sort_by(order)? }.collect().await;
         let batches = batches.map_err(|error| self.source.locate(error, &self.input, &self.sources))?;
         match placed(batches, self.numbered, width) {
             values if values.is_empty() => exec_err!("{}: there are no samples", self.source),

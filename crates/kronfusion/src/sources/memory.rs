@@ -1,4 +1,4 @@
-//! Rows that are in memory, as a table whose batches are cut as those of a Parquet scan.
+//! Rows that can be read in any order, as a table whose batches are cut as those of a Parquet scan.
 
 use std::fmt;
 use std::ops::Range;
@@ -18,18 +18,20 @@ use kronfusion_arrow::{Conversion, Layout, settled};
 use kronfusion_udfs::Failure;
 use kronfusion_udfs::execution::{OrFail, Subsampling, to_datafusion};
 
-use super::Source;
+use super::{Kept, Source};
 use crate::input::Input;
+use crate::store::Address;
 use crate::table::{batch_rows, numbered};
 
 const BATCH_ROWS: usize = 8192;
 
 type Read = dyn Fn(Range<usize>) -> Result<Vec<ArrayRef>> + Send + Sync;
 
-/// Rows in memory.
+/// Rows in memory, or in a file that is as quick to read.
 #[derive(Clone)]
 pub struct Memory {
-    name: &'static str,
+    name: Arc<str>,
+    files: Vec<Address>,
     /// Whether reading the rows copies so many bytes that an estimator should not keep them.
     costly: bool,
     schema: SchemaRef,
@@ -41,7 +43,7 @@ pub struct Memory {
 impl Memory {
     /// `read` gives the columns of any rows within one of the `chunks`.
     pub fn new(
-        name: &'static str,
+        name: &str,
         schema: SchemaRef,
         chunks: impl IntoIterator<Item = Range<usize>>,
         row_bytes: usize,
@@ -52,7 +54,8 @@ impl Memory {
             chunk.clone().step_by(rows).map(move |start| start..chunk.end.min(start + rows))
         };
         Self {
-            name,
+            name: name.into(),
+            files: Vec::new(),
             costly: false,
             schema,
             batches: chunks.into_iter().flat_map(cut).collect(),
@@ -60,32 +63,31 @@ impl Memory {
         }
     }
 
+    /// Reads each of these runs of rows whole, as storage that is compressed in chunks needs.
+    pub fn in_batches(self, batches: Vec<Range<usize>>) -> Self {
+        Self { batches, ..self }
+    }
+
+    /// Says which files the rows are from.
+    pub(super) fn of_files(self, files: Vec<Address>) -> Self {
+        Self { files, ..self }
+    }
+
     /// Says whether keeping what `read` gives would double a large array.
     pub fn costly_to_keep(self, costly: bool) -> Self {
         Self { costly, ..self }
     }
 
-    /// Batches that take `bytes` in all. As in a scan of files, no tag is left that the cells' order depends on.
-    pub(super) fn of_batches(
-        name: &'static str,
-        stored: &Schema,
-        batches: Vec<RecordBatch>,
-        bytes: usize,
-    ) -> Result<Self> {
+    /// As in a scan of files, no tag is left that the cells' order depends on.
+    pub(super) fn of_kept(name: &str, kept: Kept) -> Result<Self> {
+        let stored = Arc::clone(&kept.schema);
         let settle = |field: &FieldRef| settled(field).map_or_else(|| Arc::clone(field), Arc::new);
         let fields = stored.fields().iter().map(settle).collect_vec();
         let convert = |(stored, wanted): (&FieldRef, &FieldRef)| Conversion::new(stored, wanted).or_fail();
         let conversions: Vec<_> = stored.fields().iter().zip(&fields).map(convert).try_collect()?;
         let schema = Arc::new(Schema::new_with_metadata(fields, stored.metadata().clone()));
-        let mut rows = 0;
-        let next = |batch: &RecordBatch| {
-            rows += batch.num_rows();
-            rows - batch.num_rows()..rows
-        };
-        let chunks = batches.iter().map(next).collect_vec();
-        Ok(Self::new(name, schema, chunks.clone(), bytes / rows.max(1), move |rows| {
-            let at = chunks.partition_point(|chunk| chunk.end <= rows.start);
-            let batch = batches[at].slice(rows.start - chunks[at].start, rows.len());
+        Ok(Self::new(name, schema, kept.chunks(), kept.bytes / kept.len().max(1), move |rows| {
+            let batch = kept.read(rows)?;
             let convert = |(values, conversion): (&ArrayRef, &Option<Conversion>)| match conversion {
                 Some(conversion) => conversion.apply(values).or_fail(),
                 None => Ok(Arc::clone(values)),
@@ -101,11 +103,17 @@ impl Memory {
         };
         Self {
             name: self.name,
+            files: self.files,
             costly: self.costly,
             schema: numbered(&self.schema),
             batches: self.batches,
             read: Arc::new(read),
         }
+    }
+
+    /// All rows as one batch, if they are in one chunk.
+    pub fn whole(&self) -> Result<RecordBatch> {
+        Ok(RecordBatch::try_new(Arc::clone(&self.schema), (self.read)(0..self.rows())?)?)
     }
 
     /// All rows, in their order.
@@ -130,6 +138,14 @@ impl Source for Memory {
             }) as _
         };
         Ok(Arc::new(StreamingTable::try_new(Arc::clone(&whole.schema), (0..parts).map(part).collect())?))
+    }
+
+    fn files(&self) -> Vec<Address> {
+        self.files.clone()
+    }
+
+    fn rows(&self) -> usize {
+        self.batches.iter().map(Range::len).sum()
     }
 
     /// An error of a plan counts rows only within its batch, so the first malformed sample is looked for again.
@@ -158,7 +174,7 @@ impl Source for Memory {
 
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name)
+        f.write_str(&self.name)
     }
 }
 

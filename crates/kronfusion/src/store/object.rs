@@ -108,6 +108,17 @@ impl Object {
         Ok(reply)
     }
 
+    /// Opens a local file from any thread. It must be as it was when it was listed.
+    pub fn open_local(&self) -> Result<File> {
+        let opened = File::open(self.address().local.unwrap_or_default())
+            .and_then(|file| Ok((file.metadata()?, file)));
+        let (now, file) = opened.map_err(|error| exec_datafusion_err!("{}: {error}", self.name()))?;
+        if (now.len(), now.modified()?) != (self.size(), self.meta.last_modified.into()) {
+            return exec_err!("{}: it was changed while the job was running; run the job again", self.name());
+        }
+        Ok(file)
+    }
+
     fn explain(&self, error: &object_store::Error) -> datafusion::error::DataFusionError {
         match error {
             object_store::Error::NotFound { .. } => exec_datafusion_err!(

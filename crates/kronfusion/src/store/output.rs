@@ -1,9 +1,10 @@
 //! Outputs that appear whole or not at all.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufWriter};
 use std::path::Path;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::{exec_datafusion_err, exec_err, plan_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SendableRecordBatchStream;
@@ -16,7 +17,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use tempfile::TempDir;
 
 use super::faults::{exists, explain, in_time, is_denied, retrying};
-use super::{Address, Location, publish};
+use super::{Address, Format, Location, publish};
 
 /// A file, a folder or an object that is written elsewhere first, and then put in place in one step.
 #[derive(Debug)]
@@ -60,6 +61,18 @@ impl Output {
         Ok(output)
     }
 
+    /// The same for rows, which cannot be written in every format.
+    pub async fn for_rows(ctx: &SessionContext, target: &str, overwrite: bool) -> Result<Self> {
+        if matches!(Format::of(target), Some(Format::Npy | Format::GraphMl | Format::Other))
+            || target.ends_with(".gz")
+        {
+            return plan_err!(
+                "{target}: its extension is of a format that is not written here; use .parquet, .csv, .tsv or .json"
+            );
+        }
+        Self::prepare(ctx, target, overwrite).await
+    }
+
     /// Fails if the output is, or contains, one of the files that its job reads.
     pub fn spare(&self, inputs: impl IntoIterator<Item = Address>) -> Result<()> {
         let own = &self.place.address;
@@ -100,18 +113,28 @@ impl Output {
             .map_err(|error| self.unwritable(error.kind()))
     }
 
-    /// Writes the batches as one Parquet file. If the stream fails, nothing is written.
+    /// Writes the batches as one file, in the format of its extension or else as Parquet. If the stream fails, nothing is written.
     pub async fn write(self, mut batches: SendableRecordBatchStream) -> Result<()> {
         // Waiting for the first batch leaves nothing behind a job that is killed while it computes.
         let mut next = batches.try_next().await?;
         let stage = self.stage()?;
         let staged = stage.path().join("output");
+        let file = File::create(&staged).map_err(|error| self.unwritable(error))?;
+        if let Some(format @ (Format::Csv | Format::Tsv | Format::Json)) = Format::of(&self.place.name) {
+            let (mut text, empty) = (BufWriter::new(file), RecordBatch::new_empty(batches.schema()));
+            format.write_text(&empty, true, &mut text).map_err(|error| self.unwritable(error))?;
+            while let Some(batch) = next {
+                format.write_text(&batch, false, &mut text).map_err(|error| self.unwritable(error))?;
+                next = batches.try_next().await?;
+            }
+            text.into_inner().map_err(|error| self.unwritable(error))?;
+            return self.publish(&staged).await;
+        }
         let properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_max_row_group_bytes(Some(16 << 20));
-        let file = File::create(&staged).map_err(|error| self.unwritable(error))?;
         let mut writer = ArrowWriter::try_new(file, batches.schema(), Some(properties.build()))?;
         while let Some(batch) = next {
             writer.write(&batch).map_err(|error| self.unwritable(error))?;

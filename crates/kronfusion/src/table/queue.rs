@@ -13,7 +13,7 @@ use itertools::Itertools;
 use kronfusion_arrow::{Hints, Layout, Tag};
 use kronfusion_core::Shape;
 use kronfusion_udfs::Progress;
-use kronfusion_udfs::execution::memory_limit;
+use kronfusion_udfs::execution::pool_size;
 
 use super::cursor::{Cursor, Place, Work};
 use super::scan::Sizes;
@@ -53,7 +53,8 @@ impl Queue {
         partitions: usize,
         context: &TaskContext,
     ) -> Self {
-        let (limit, decoding) = (memory_limit(context), sizes.decoding.saturating_mul(partitions));
+        let (limit, decoding) =
+            (pool_size(&context.runtime_env()), sizes.decoding.saturating_mul(partitions));
         let read_ahead = sizes.remote.min(READ_AHEAD.min(limit / 4) as u64);
         // Operators that can spill give way to what a scan cannot do without.
         let memory = MemoryConsumer::new("TensorScanExec").register(context.memory_pool());

@@ -1,9 +1,11 @@
 """From what users pass to what the native module takes."""
 
+import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
@@ -11,10 +13,26 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from kronfusion import _arrays
+from kronfusion._arrays import Labels, listed, texts
 from kronfusion._native import Session, Source
 
 Place = str | os.PathLike[str]
-Labels = Iterable[Iterable[object] | None]
+# A value for each sample, or the name of a column or a coordinate that has one.
+Key = str | ArrayLike | None
+Mean = Literal["cell", "grand", "zero"] | str | int | Sequence[int | str] | None
+
+# The settings that say how a table holds its samples, and those that say which of their cells are wanted.
+LAYOUT = ("column", "columns", "sample", "modes", "value", "fill", "window", "step", "shape", "order", "dtype")
+DIALECT = ("delimiter", "skip_rows", "header", "decimal_comma")
+PICKS = ("names", "omit", "keep", "join")
+
+
+class KronfusionWarning(UserWarning):
+    """Something that the reader of a result should know, such as that samples were dropped."""
+
+
+KronfusionWarning.__module__ = "kronfusion"
 
 
 class Stream(Protocol):
@@ -46,29 +64,18 @@ class Reading(Running, total=False):
     sample: str | Sequence[str]
     modes: str | Sequence[str]
     value: str
+    fill: float
+    window: int
+    step: int
+    names: Sequence[str] | None
+    omit: Mapping[str | int, object]
+    keep: Mapping[str | int, object]
+    join: str | Sequence[str | int]
     where: str
-
-
-def listed(names: str | Sequence[str]) -> list[str]:
-    return names.split(",") if isinstance(names, str) else list(names)
-
-
-def _sizes(shape: Sequence[int]) -> list[int]:
-    if (sizes := np.atleast_1d(shape)).dtype.kind not in "iu" or sizes.ndim > 1:
-        raise ValueError(f"a shape is whole numbers, such as (3, 4), not {shape!r}")
-    return [int(size) for size in sizes]
-
-
-def layout(options: Reading) -> dict[str, object]:
-    shape = options.get("shape")
-    return {
-        **{name: options.get(name) for name in ("column", "order", "dtype", "value")},
-        "shape": None if shape is None else _sizes(shape),
-        "columns": ",".join(listed(options.get("columns", []))) or None,
-        "sample": listed(options.get("sample", [])),
-        "modes": listed(options.get("modes", [])),
-        "filter": options.get("where"),
-    }
+    delimiter: str
+    skip_rows: int
+    header: bool
+    decimal_comma: bool
 
 
 @contextmanager
@@ -85,7 +92,7 @@ def session(options: Running, valid: type[Running] = Running) -> Iterator[Sessio
     )
     yield opened
     for url, fault in opened.faults():
-        warnings.warn(f"the others took over from worker {url}: {fault}", RuntimeWarning, stacklevel=4)
+        warnings.warn(f"the others took over from worker {url}: {fault}", RuntimeWarning, stacklevel=5)
 
 
 def place(path: Place) -> str:
@@ -93,68 +100,122 @@ def place(path: Place) -> str:
     return os.path.expanduser(path)
 
 
-def texts(labels: Labels | None) -> list[list[str]] | None:
-    if labels is None:
-        return None
-    modes = [[] if mode is None else mode for mode in labels]
-    if any(isinstance(mode, str) or not isinstance(mode, Iterable) for mode in modes):
-        raise ValueError('labels is one list of labels per mode, such as [["Cz", "Pz"], ["early", "late"]]')
-    return [[str(label) for label in mode] for mode in modes]
+def to_json(settings: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, and as text they fail the check of their option."""
+
+    def plain(value: Any) -> object:
+        return (
+            value.tolist()
+            if hasattr(value, "tolist")
+            else list(value)
+            if isinstance(value, range | set)
+            else str(value)
+        )
+
+    return json.dumps(json.loads(json.dumps(settings, default=plain), parse_constant=str))
 
 
-def source(samples: Samples | Source, names: Sequence[str] | None = None) -> Source:
-    """`names` are those of an array's modes. Any other input has its own."""
-    if isinstance(samples, Source):
+def options_in_sql(options: Mapping[str, Any], labels: Labels | None) -> str:
+    """Modes count from 1 there."""
+    given = {"edges" if name == "n_edges" else name: value for name, value in options.items()}
+    if not isinstance(mean := given.get("mean"), str | None):
+        modes = [mean] if np.ndim(mean) == 0 else list(mean)
+        if not all(isinstance(mode, str) or (isinstance(mode, int | np.integer) and mode >= 0) for mode in modes):
+            raise ValueError(f"mean is 'cell', 'grand', 'zero' or a list of modes from 0, not {mean!r}")
+        given["mean"] = [mode if isinstance(mode, str) else mode + 1 for mode in modes]
+    elif mean and mean[0].isdigit():
+        raise ValueError(f"mean is 'cell', 'grand', 'zero' or a list of modes from 0, not {mean!r}")
+    return to_json(given | {"labels": texts(labels)})
+
+
+@dataclass
+class Prepared:
+    """Samples as a job takes them."""
+
+    source: Source
+    settings: dict[str, Any]
+    # The columns of the groups to compare, and of the units.
+    keys: tuple[str | None, str | None] = (None, None)
+
+
+def is_table(samples: object) -> bool:
+    return hasattr(samples, "__arrow_c_stream__") or isinstance(samples, pa.Array) or bool(_paths(samples))
+
+
+def _paths(samples: object) -> list[str]:
+    paths: Sequence[Any] = samples if isinstance(samples, list | tuple) else [samples]
+    return [place(path) for path in paths] if all(isinstance(path, str | os.PathLike) for path in paths) else []
+
+
+def prepare(samples: Any, options: Mapping[str, Any], group: Key = None, unit: Key = None) -> Prepared:
+    if isinstance(samples, Prepared):
         return samples
-    paths = samples if isinstance(samples, list | tuple) and samples else [samples]
-    if isinstance(samples, pa.Array | pa.ChunkedArray):
-        samples = pa.table({"x": samples})
-    if hasattr(samples, "__arrow_c_stream__"):
-        found = Source.stream(_reader(samples))
-    elif all(isinstance(path, str | os.PathLike) for path in paths):
-        found = Source.paths([place(path) for path in paths if isinstance(path, str | os.PathLike)])
-    else:
-        return array(samples, names=names)
-    if names is not None:
-        raise ValueError("names are for the modes of an array; a table has them in the dim_names of its tensors")
-    return found
+    settings = {name: value for name, value in options.items() if name not in Running.__annotations__}
+    roles = {"group": group, "unit": unit}
+    given = {role: key for role, key in roles.items() if not isinstance(key, str | None)}
+    group, unit = (role if role in given else key for role, key in roles.items())
+    assert isinstance(group, str | None) and isinstance(unit, str | None)
+    if is_table(samples):
+        return Prepared(_table(samples, settings, given, [group, unit]), settings, (group, unit))
+    array = _arrays.named(samples, settings)
+    for name in {group, unit} - {None, *given}:
+        if name not in array.columns:
+            raise ValueError(f"these samples have nothing named '{name}'; give a value for each sample instead")
+        given[str(name)] = array.columns[str(name)]
+    array = replace(array, names=settings.pop("names", None) or array.names)
+    return Prepared(_arrays.source(array, given), settings, (group, unit))
 
 
-def _reader(table: Any) -> pa.RecordBatchReader:
+def source(samples: object) -> Source:
+    """A table or an array as it is."""
+    return _table(samples, None, {}, []) if is_table(samples) else prepare(samples, {}).source
+
+
+def _table(table: Any, settings: dict[str, Any] | None, given: Mapping[str, Any], keys: list[str | None]) -> Source:
+    if paths := _paths(table):
+        if given:
+            raise ValueError(f"for files, {min(given)} is the name of a column")
+        return Source.paths(paths)
+    table = pa.table({"x": table}) if isinstance(table, pa.Array | pa.ChunkedArray) else table
     table = table.to_frame() if hasattr(table, "to_frame") else table
     if hasattr(table, "iloc"):
-        # pandas would export its index as one more column, which could pass for a cell.
-        table = pa.Table.from_pandas(table, preserve_index=False)
-    return pa.RecordBatchReader.from_stream(table)
+        table = _of_pandas(table, settings, keys)
+    for name, values in given.items():
+        table = pa.table(table).append_column(name, pa.array(np.asarray(values)))
+    return Source.stream(pa.RecordBatchReader.from_stream(table))
 
 
-def array(
-    samples: object,
-    column: str = "x",
-    names: Sequence[str] | None = None,
-    labels: Labels | None = None,
-    keys: Mapping[str, ArrayLike] | None = None,
-) -> Source:
-    """A view of the samples. Only what Arrow has no view of is copied: booleans, masks, reversed or swapped bytes."""
-    x = np.asanyarray(samples)
-    if x.dtype.kind not in "biuf":
-        raise ValueError(
-            f"this {type(samples).__name__} has cells of type {x.dtype}; samples are an array of real numbers, "
-            "an Arrow table or stream, or paths"
-        )
-    if x.ndim < 2:
-        raise ValueError(f"an array of samples has shape (n, d_1, …, d_L), not {x.shape}; for one sample, pass x[None]")
-    if isinstance(x, np.ma.MaskedArray):
-        x = np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
-    dtype = np.dtype(np.uint8 if x.dtype.kind == "b" else f"{x.dtype.kind}{min(x.itemsize, 8)}")
-    if x.dtype != dtype or not x.flags.aligned or any(step < 0 or step % x.itemsize for step in x.strides):
-        x = np.array(x, dtype, order="C")
-    strides = [step // x.itemsize for step in x.strides]
-    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True)) if x.size else 0
-    values = pa.array(np.lib.stride_tricks.as_strided(x, (span,), (x.itemsize,), writeable=False))
-    batch = pa.table(dict(keys)).combine_chunks().to_batches()[0] if keys and len(x) else None
-    if batch is not None and (batch.num_rows != len(x) or column in batch.schema.names):
-        raise ValueError(f"each key needs one value for each of the {len(x)} samples, and a name other than '{column}'")
-    return Source.array(
-        values, x.shape, strides, column, None if names is None else listed(names), texts(labels), batch
-    )
+def _of_pandas(frame: Any, settings: dict[str, Any] | None, keys: list[str | None]) -> pa.Table:
+    """The levels of the index become columns only where they are named, lest one pass for a cell.
+
+    With no layout, a frame of numbers has its cells in its columns. The first level of an index of several then tells
+    the samples apart, and the others are modes.
+    """
+    levels = [
+        name or ("index" if frame.index.nlevels == 1 else f"level_{at}") for at, name in enumerate(frame.index.names)
+    ]
+    if settings is not None and all(dtype.kind in "biuf" for dtype in frame.dtypes):
+        if len(levels) > 1 and not settings.keys() & set(LAYOUT):
+            settings |= {"sample": levels[:1], "modes": levels[1:]}
+        if not settings.keys() & {"column", "columns", "value"}:
+            settings["columns"] = "*"
+    used = [*keys, *(name for key in ("sample", "modes") for name in listed((settings or {}).get(key) or []))]
+    table = pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False)
+    for at, name in enumerate(levels):
+        if name not in table.column_names and (name in used or (settings is None and frame.index.names[at])):
+            table = table.append_column(name, pa.array(frame.index.get_level_values(at)))
+    return table
+
+
+def estimate(method: str, samples: Prepared, options: str, running: Running) -> pa.ChunkedArray:
+    """The result of an estimator, as a column of one row."""
+    with session(running, Reading) as opened:
+        return pa.table(opened.estimate(samples.source, to_json(samples.settings), method, options, samples.keys))[0]
+
+
+def counted_from_zero(rows: pa.Array) -> pa.Table:
+    """Edges or their tests as a table."""
+    table = pa.Table.from_struct_array(rows)
+    for at, name in enumerate(("mode", "i", "j")):
+        table = table.set_column(at, name, pa.array(table[name].to_numpy() - 1))
+    return table

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from kronfusion import _inputs, _native
-from kronfusion._inputs import Labels, Place, Running, Samples
+from kronfusion import _arrays, _inputs, _native
+from kronfusion._arrays import Labels
+from kronfusion._inputs import Place, Running, Samples
 
 if TYPE_CHECKING:
     from datafusion import SessionContext
 
-    from kronfusion._estimators import Estimator
+    from kronfusion._estimator import Estimator
 
 
 def sql(
@@ -23,7 +24,7 @@ def sql(
     overwrite: bool = False,
     **options: Unpack[Running],
 ) -> pa.Table:
-    """Runs statements, in which FROM 'path' reads Parquet, and returns the result of the last.
+    """Runs statements, in which FROM 'path' reads a file, and returns the result of the last.
 
     `tables` gives names to anything that `fit` takes. An array has the column x, and a fitted estimator the column
     model. A COPY replaces nothing without `overwrite`. The query can read whatever this process can.
@@ -50,8 +51,10 @@ def write_parquet(
 
     `names` has one name per mode and `labels` one list per mode. `keys` are other columns, such as the subject.
     """
+    own = _arrays.named(array, {})
+    samples = _arrays.source(_arrays.Named(own.values, names or own.names, labels or own.labels), keys, column)
     with _inputs.session({}) as session:
-        session.write(_inputs.array(array, column, names, labels, keys), _inputs.place(path), overwrite)
+        session.write(samples, _inputs.place(path), overwrite)
 
 
 def register(ctx: "SessionContext") -> None:

@@ -1,0 +1,17 @@
+"""scikit-learn's own checks of an estimator."""
+
+import pytest
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import kronfusion
+
+CANNOT_APPLY = {}
+
+
+@pytest.mark.filterwarnings("ignore")
+@parametrize_with_checks(
+    [kronfusion.FlipFlop(0.1), kronfusion.TeraLasso(), kronfusion.Gemini(), kronfusion.Tlasso()],
+    expected_failed_checks=lambda _: CANNOT_APPLY,
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
