@@ -37,7 +37,7 @@ def gain(binary: str, path: Path, held_out: str) -> float:
 
 
 def main(binary: str, folder: Path) -> None:
-    for name, methods in (OTHERS | {name: ["gemini", "teralasso"] for name in HELD_OUT}).items():
+    for name, methods in (OTHERS | {name: ["gemini", "teralasso", "sylvester"] for name in HELD_OUT}).items():
         for method in methods:
             fit = f"SELECT {method}(x, {{missing: 'drop'}}) AS m FROM '{folder / name}.parquet'"
             account = query(binary, f"SELECT m['converged'] AS converged, m['problem'] AS problem FROM ({fit})")

@@ -28,6 +28,7 @@ from tensors import (
     identity_distance,
     lasso_residual,
     mode_grams,
+    sylvester_terms,
 )
 
 TOL = 1e-6
@@ -108,13 +109,28 @@ def load(path: str) -> Array:
     return np.asarray(pq.read_table(path)["x"].combine_chunks().to_numpy_ndarray())
 
 
-def teralasso(path: str, penalties: str) -> list[Array]:
-    """TG-ISTA, the published method, with alternating Barzilai-Borwein steps. The mean is zero."""
-    s, rho = mode_grams(load(path).astype(float, copy=False)), [float(value) for value in penalties.split(",")]
-    modes, variance = range(len(s)), float(s[0].trace()) / len(s[0])
+def inner(a: list[Array], b: list[Array]) -> float:
+    return sum(float(np.vdot(x, y)) / len(x) for x, y in zip(a, b, strict=True))
 
-    def inner(a: list[Array], b: list[Array]) -> float:
-        return sum(float(np.vdot(a[k], b[k])) / len(a[k]) for k in modes)
+
+def teralasso(path: str, penalties: str) -> list[Array]:
+    """TG-ISTA, the published method. The mean is zero."""
+    s = mode_grams(load(path).astype(float, copy=False))
+    return proximal_gradient(lambda x: (inner(s, x), s), s, penalties)
+
+
+def sylvester(path: str, penalties: str) -> list[Array]:
+    samples = load(path).astype(float, copy=False)
+    scales = [np.sqrt(np.abs(gram)) for gram in mode_grams(samples)]
+    return proximal_gradient(lambda x: sylvester_terms(x, samples), scales, penalties)
+
+
+def proximal_gradient(
+    misfit: Callable[[list[Array]], tuple[float, list[Array]]], s: list[Array], penalties: str
+) -> list[Array]:
+    """Minimises misfit - log det + penalty by alternating Barzilai-Borwein steps. Residuals have the scale of `s`."""
+    rho = [float(value) for value in penalties.split(",")]
+    modes, variance = range(len(s)), float(s[0].trace()) / len(s[0])
 
     def direction(gradient: list[Array]) -> list[Array]:
         """All modes share the trace, so each takes its part of that component."""
@@ -132,7 +148,8 @@ def teralasso(path: str, penalties: str) -> list[Array]:
         if (expected := expected_grams(x)) is None:
             return np.inf, []
         penalty = sum(rho[k] * (np.abs(x[k]).sum() - np.abs(x[k].diagonal()).sum()) / len(x[k]) for k in modes)
-        return inner(s, x) + penalty - expected[1], [s[k] - expected[0][k] for k in modes]
+        value, slopes = misfit(x)
+        return value + penalty - expected[1], [slopes[k] - expected[0][k] for k in modes]
 
     x, length, long_step = [np.identity(len(gram)) / (len(s) * variance) for gram in s], variance**-2, True
     objective, gradient = assess(x)
@@ -195,8 +212,6 @@ def reshaped(path: str, shape: str) -> list[Array]:
 
 
 if __name__ == "__main__":
-    jobs: list[Callable[..., object]] = [grams, flip_flop, teralasso, graphical_lasso, groups, score, reshaped]
-    job = next(job for job in jobs if job.__name__ == sys.argv[1])
-    began = time.perf_counter()
+    job, began = globals()[sys.argv[1]], time.perf_counter()
     job(*sys.argv[2:])
     print(time.perf_counter() - began)

@@ -44,7 +44,8 @@ def truths(random: np.random.Generator) -> dict[str, list[Array]]:
 
 def draw(factors: list[Array], method: str, n: int, random: np.random.Generator) -> Array:
     values, vectors = zip(*map(np.linalg.eigh, factors), strict=True)
-    grid = reduce(np.add.outer if method == "teralasso" else np.multiply.outer, values)
+    grid = reduce(np.add.outer if method in ("teralasso", "sylvester") else np.multiply.outer, values)
+    grid **= 1 + (method == "sylvester")
     return apply_all(list(vectors), random.normal(size=(n, *grid.shape)) * grid**-0.5)
 
 
@@ -59,7 +60,9 @@ def f1(found: list[list[float]], truth: list[Array]) -> float:
 def graphs(bench: Bench) -> None:
     sizes, path = (1, 3, 60), bench.data / "graph.parquet"
     header("F1 of the default graph (and of the lasso's)", "method", "truth", *(f"n = {n}" for n in sizes), "slowest")
-    for method, name in itertools.product(("tlasso", "gemini", "teralasso"), truths(np.random.default_rng())):
+    for method, name in itertools.product(
+        ("tlasso", "gemini", "teralasso", "sylvester"), truths(np.random.default_rng())
+    ):
         cells, seconds = [], []
         for n in sizes:
             scores: dict[str, list[float]] = {"count": [], "lasso": []}

@@ -38,7 +38,7 @@ class Bench:
             str(word) for word in (self.binary, "worker", "--listen", 0, "--quiet", *flags, "--allow", self.data)
         ]
         with ExitStack() as stack:
-            urls: dict[str, str] = {}
+            urls: dict[str, int] = {}
             for _ in range(count):
                 worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
                 stack.callback(worker.terminate)

@@ -21,11 +21,13 @@ class Workload:
     source: str
     dtype: str = "float32"
     codec: str = "snappy"
+    # The precision is this power of the Kronecker sum.
+    power: int = 1
 
     def draw(self) -> Array:
         random = np.random.default_rng(1)
         if self.source in ("chain", "random"):
-            return sum_model_samples([graph(self.source, d, random) for d in self.shape], self.n, random)
+            return sum_model_samples([graph(self.source, d, random) for d in self.shape], self.n, random, self.power)
         samples = 3 + sum(product_noise(self.shape, self.n, random) for _ in range(1 + (self.source == "mixed")))
         return np.asarray(np.rint(samples * 4000) if self.dtype == "int16" else samples, dtype=self.dtype)
 
@@ -56,16 +58,16 @@ def graph(kind: str, d: int, random: np.random.Generator) -> Array:
     return incidence.T @ incidence + np.identity(d) / 4
 
 
-def sum_model_samples(factors: list[Array], n: int, random: np.random.Generator) -> Array:
+def sum_model_samples(factors: list[Array], n: int, random: np.random.Generator, power: int = 1) -> Array:
     values, vectors = zip(*map(np.linalg.eigh, factors), strict=True)
     grid = sum_grid(list(values))
-    return apply_all(list(vectors), random.normal(size=(n, *grid.shape)) * grid**-0.5)
+    return apply_all(list(vectors), random.normal(size=(n, *grid.shape)) * grid ** (-power / 2))
 
 
-def penalties(samples: Array) -> list[float]:
-    """0.7 variance sqrt(log p / (n m_k)), for centred samples."""
-    unit = 0.7 * float(np.mean(np.square(samples))) * math.sqrt(math.log(samples[0].size) / samples.size)
-    return [unit * math.sqrt(d) for d in samples.shape[1:]]
+def penalties(samples: Array, power: int = 1) -> list[float]:
+    """0.7 sqrt(log p / (n m_k)) times the variance of centred samples, or their deviation for a power of 2."""
+    unit: float = 0.7 * np.mean(np.square(samples)) ** (1 / power) * math.sqrt(math.log(samples[0].size) / samples.size)
+    return [float(unit) * math.sqrt(d) for d in samples.shape[1:]]
 
 
 def tensor_column(samples: Array) -> pa.Array:
@@ -100,4 +102,11 @@ SOLVES = [
     Workload("chain-500", (500, 300), 3, "chain"),
     Workload("random-cube", (100, 100, 100), 1, "random"),
     Workload("chain-order4", (40, 40, 40, 40), 1, "chain"),
+]
+SQUARES = [
+    Workload("squared-random", (100, 150), 20, "random", power=2),
+    Workload("squared-chain", (40, 100), 200, "chain", power=2),
+    Workload("squared-many", (16, 24), 20_000, "chain", power=2),
+    Workload("squared-cube", (30, 30, 30), 30, "random", power=2),
+    Workload("squared-order4", (10, 12, 14, 16), 50, "chain", power=2),
 ]

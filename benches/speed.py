@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import inputs
 from harness import Bench, baseline, compared, geometric_mean, header, require, require_grams, row
 from inputs import Workload
-from tensors import centred, mode_grams, product_residual, sum_residual
+from tensors import centred, mode_grams, product_residual, sum_residual, sylvester_residual
 
 TOL = 1.05e-6
 Ratios = dict[str, float]
@@ -60,6 +60,23 @@ def teralasso(bench: Bench, workload: Workload, job: str) -> tuple[float, float]
     reached = f"; scikit-learn, to {sum_residual([np.load(f'{path}.npy')], grams, rho):.0e}" if len(rho) == 1 else ""
     row(describe(workload) + reached, *compared(*times))
     return times
+
+
+def sylvester(bench: Bench) -> None:
+    header("Seconds to a Sylvester model", "workload", "NumPy", "ours", "ratio", "scans beyond memory")
+    ratios = []
+    for workload in inputs.SQUARES:
+        path = workload.file(bench.data)
+        samples = inputs.read(path)
+        rho = inputs.penalties(samples, workload.power)
+        flag = ",".join(map(repr, rho))
+        ours = bench.ours("fit", path, "--method", "sylvester", "--mean", "zero", "--rho", flag)
+        model, theirs = bench.result("model"), baseline("sylvester", path, flag)
+        require(sylvester_residual(model["matrices"], samples, rho) <= TOL, f"the model of {workload.name}")
+        # One scan surveys the samples, and one more than the steps checks the last.
+        row(describe(workload), *compared(ours, theirs), model["iterations"] + 2)
+        ratios.append(theirs / ours)
+    row("geometric mean", "", "", geometric_mean(ratios), "")
 
 
 def speed(bench: Bench) -> None:

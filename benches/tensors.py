@@ -67,6 +67,24 @@ def sum_residual(factors: list[Array], grams: list[Array], rho: list[float]) -> 
     return max(lasso_residual(f, s - w, s, r) for f, s, w, r in zip(factors, grams, expected[0], rho, strict=True))
 
 
+def sylvester_terms(factors: list[Array], samples: Array) -> tuple[float, list[Array]]:
+    """Half the mean square of A x, and its gradient in each factor."""
+    images = np.asarray(sum(apply(factor, samples, mode) for mode, factor in enumerate(factors)))
+    gradients = []
+    for mode, factor in enumerate(factors):
+        ours, theirs = (values.swapaxes(mode + 1, -1).reshape(-1, len(factor)) for values in (samples, images))
+        products = ours.T @ theirs
+        gradients.append((products + products.T) * (len(factor) / samples.size / 2))
+    return float(np.vdot(images, images)) / samples.size / 2, gradients
+
+
+def sylvester_residual(factors: list[Array], samples: Array, rho: list[float]) -> float:
+    if (expected := expected_grams(factors)) is None:
+        return math.inf
+    terms = zip(factors, sylvester_terms(factors, samples)[1], expected[0], mode_grams(samples), rho, strict=True)
+    return max(lasso_residual(f, g - w, np.sqrt(np.abs(s)), r) for f, g, w, s, r in terms)
+
+
 def product_residual(factors: list[Array], samples: Array) -> float:
     """The flip-flop residual on centred samples."""
     white = apply_all([np.linalg.cholesky(factor, upper=True) for factor in factors], samples)

@@ -136,10 +136,11 @@ fn every_function_and_layout_gives_the_same_on_workers() {
     scratch.sql(&format!(
         "CREATE VIEW t AS SELECT id, id % 3 AS site, x FROM 'small';
          COPY t TO 'sites/' STORED AS PARQUET PARTITIONED BY (site);
-         COPY (SELECT {flat} AS v FROM t) TO 'flat.parquet';
-         COPY (SELECT v[1] AS a1, v[2] AS a2, v[3] AS a3, v[4] AS a4 FROM 'flat.parquet') TO 'wide.parquet';
+         COPY (SELECT id, {flat} AS v FROM t) TO 'flat.parquet';
+         COPY (SELECT id, v[1] AS a1, v[2] AS a2, v[3] AS a3, v[4] AS a4 FROM 'flat.parquet') TO 'wide.parquet';
          COPY (SELECT id, 'c' || (k / 4) AS channel, 10 * (k % 4) AS time, v[k + 1] AS value
                FROM (SELECT id, {flat} AS v FROM t), (SELECT value AS k FROM range(12))) TO 'long.parquet';
+         COPY (SELECT * FROM 'long.parquet' WHERE (id + time) % 17 > 0) TO 'holed.parquet';
          COPY (SELECT site, tensor_grams(x) AS grams FROM t GROUP BY site) TO 'grams.parquet';
          COPY (SELECT flip_flop(x) AS model FROM t) TO 'model.parquet';
          COPY (SELECT site, flip_flop(x) AS model FROM t GROUP BY site) TO 'models.parquet'"
@@ -171,6 +172,8 @@ fn every_function_and_layout_gives_the_same_on_workers() {
         "SELECT a.site, count(b.id) FROM 'sites' AS a LEFT JOIN 'small' AS b ON a.id = 2 * b.id GROUP BY 1 ORDER BY 1".into(),
         "SELECT site, n, last FROM (SELECT site, flip_flop(x)['n'] AS n FROM 'sites' GROUP BY site) FULL JOIN (SELECT site, max(id) AS last FROM 'sites' GROUP BY site) AS b USING (site) ORDER BY 1".into(),
         "SELECT id % 50 AS k, flip_flop(x)['problem'], tensor_grams(x)['gram'] FROM 'small' GROUP BY 1 ORDER BY 1".into(),
+        "SELECT site, sylvester(x, {rho: 0.05, tol: 1e-9})['precision'] FROM 'sites' GROUP BY site ORDER BY site".into(),
+        "SELECT edge_tests(x, id % 20, {tol: 1e-10}), separability(x, {tol: 1e-10}) FROM 'small'".into(),
         "SELECT id FROM 'small' LIMIT 3 OFFSET 100".into(),
         "SELECT day, id FROM 's3://lab/eeg' LIMIT 2".into(),
     ];
@@ -183,6 +186,11 @@ fn every_function_and_layout_gives_the_same_on_workers() {
         "grams wide.parquet --columns 'a*'",
         "grams long.parquet --sample id --modes channel,time --value value",
         "fit long.parquet --sample id --modes channel,time --value value --tol 1e-9",
+        "fit holed.parquet --sample id --modes channel,time --value value --missing em --tails 6 --tol 1e-9",
+        "impute holed.parquet --sample id --modes channel,time --value value --model model.parquet",
+        "fit small --transform normal_scores --shrinkage auto --tol 1e-9",
+        "test s3://lab/eeg --compare day --tol 1e-9",
+        "grams wide.parquet --modes id --columns 'a*' --window 4",
         "score small --model model.parquet",
         "score sites --model models.parquet --where 'id % 2 = 0'",
     ];

@@ -70,3 +70,13 @@ fn the_summary_gives_the_verdicts_and_the_report_draws_them() {
         &["a key is a column that is not constant"],
     );
 }
+
+#[test]
+fn compare_picks_the_family_that_the_samples_are_from() {
+    let scratch = Scratch::new();
+    for (kind, method) in [("product", "tlasso"), ("sum", "teralasso"), ("sylvester", "sylvester")] {
+        scratch.ok(&format!("simulate --shape 10,12 -n 300 --kind {kind} --graph random -o {kind}.parquet"));
+        let summary = scratch.ok(&format!("compare {kind}.parquet"));
+        assert!(summary.contains(&format!("{method} predicts best")), "{summary}");
+    }
+}

@@ -31,6 +31,7 @@ aggregates! {
     teralasso_path(samples): TeraLassoPath;
     gemini(samples): Gemini;
     tlasso(samples): Tlasso;
+    sylvester(samples): Sylvester;
     edge_tests(samples): EdgeTests;
     edge_differences(samples, group): EdgeDifferences;
     separability(samples): Separability;
@@ -106,6 +107,11 @@ pub fn product_model(factors: Vec<Expr>) -> Expr {
 /// The function `sum_model`.
 pub fn sum_model(factors: Vec<Expr>) -> Expr {
     scalars::sum_model::SPEC.udf().call(factors)
+}
+
+/// The function `sylvester_model`.
+pub fn sylvester_model(factors: Vec<Expr>) -> Expr {
+    scalars::sylvester_model::SPEC.udf().call(factors)
 }
 
 fn in_sql(mode: usize) -> Expr {

@@ -305,7 +305,7 @@ pub struct Simulate {
     #[arg(long, short = 'n', visible_alias = "n", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     pub samples: u32,
     /// How the factors make up the precision
-    #[arg(long, default_value = "product", value_name = "product|sum")]
+    #[arg(long, default_value = "product", value_name = "product|sum|sylvester")]
     pub kind: Kind,
     /// The edges of each factor
     #[arg(long, default_value = "random", value_name = "chain|random")]

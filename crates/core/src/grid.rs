@@ -82,3 +82,20 @@ pub(crate) fn multiply_modes(
         .copy_from(MatRef::from_row_major_slice(&values, p, n));
     out
 }
+
+/// Multiplies whole samples by the Kronecker sum of one square matrix for each mode.
+pub(crate) fn multiply_sum(
+    shape: &Shape,
+    values: &[f64],
+    matrices: &[impl std::borrow::Borrow<crate::Matrix>],
+) -> Vec<f64> {
+    let terms = matrices
+        .iter()
+        .enumerate()
+        .map(|(mode, matrix)| multiply_mode(values, matrix.borrow().as_ref(), shape.stride(mode)));
+    let add = |mut sum: Vec<f64>, term: Vec<f64>| {
+        crate::kernel::axpy(1.0, &term, &mut sum);
+        sum
+    };
+    terms.reduce(add).unwrap_or_default()
+}

@@ -387,3 +387,12 @@ pub fn square_matrix(entries: &[f64]) -> Option<Matrix> {
     let d = entries.len().isqrt();
     (d * d == entries.len()).then(|| MatRef::from_row_major_slice(entries, d, d).to_owned())
 }
+
+/// Adds each matrix to its sum. An empty list stands for zeros.
+pub(crate) fn add_all(matrices: Vec<Matrix>, sums: &mut Vec<Matrix>) {
+    if sums.is_empty() {
+        *sums = matrices;
+    } else {
+        sums.iter_mut().zip(&matrices).for_each(|(sum, matrix)| add_scaled(1.0, matrix, sum));
+    }
+}

@@ -90,7 +90,7 @@ impl Model {
         py: Python<'py>,
         white: PyReadonlyArray1<'_, f64>,
     ) -> PyResult<Bound<'py, PyArray1<f64>>> {
-        let (fit, white) = (Arc::clone(&self.0), white.to_vec()?);
+        let (fit, white) = (Arc::clone(&self.0), white.as_array().to_vec());
         Ok(compute(py, move || fit.model()?.unwhiten(white))?.into_pyarray(py))
     }
 

@@ -10,7 +10,13 @@ CANNOT_APPLY = {}
 
 @pytest.mark.filterwarnings("ignore")
 @parametrize_with_checks(
-    [kronfusion.FlipFlop(0.1), kronfusion.TeraLasso(), kronfusion.Gemini(), kronfusion.Tlasso()],
+    [
+        kronfusion.FlipFlop(0.1),
+        kronfusion.TeraLasso(),
+        kronfusion.Sylvester(),
+        kronfusion.Gemini(),
+        kronfusion.Tlasso(),
+    ],
     expected_failed_checks=lambda _: CANNOT_APPLY,
 )
 def test_estimator_checks(estimator, check):

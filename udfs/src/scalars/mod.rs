@@ -15,16 +15,18 @@ pub(crate) mod sample_tensor;
 pub(crate) mod scores;
 pub(crate) mod select;
 pub(crate) mod sum_model;
+pub(crate) mod sylvester_model;
 pub(crate) mod tensor;
 pub(crate) mod tensor_stack;
 pub(crate) mod thompson;
 pub(crate) mod whiten;
 
-pub(crate) static ALL: [&crate::scalar::Spec; 16] = [
+pub(crate) static ALL: [&crate::scalar::Spec; 17] = [
     &tensor::SPEC,
     &tensor_stack::SPEC,
     &product_model::SPEC,
     &sum_model::SPEC,
+    &sylvester_model::SPEC,
     &precision_factor::SPEC,
     &mode_covariance::SPEC,
     &edges::SPEC,

@@ -10,6 +10,7 @@ pub(crate) mod flip_flop;
 pub(crate) mod gemini;
 mod partial_traces;
 mod survey;
+mod sylvester;
 mod tensor_grams;
 pub(crate) mod teralasso;
 pub(crate) mod teralasso_path;
@@ -60,6 +61,8 @@ table! {
     Gemini: gemini::ESTIMATOR,
     /// A sparse product model that whitens the other modes.
     Tlasso: tlasso::ESTIMATOR,
+    /// The sparse model whose precision is a squared Kronecker sum.
+    Sylvester: sylvester::ESTIMATOR,
     /// A test of every edge.
     EdgeTests: tests::EDGES,
     /// A test of every edge's difference between two groups.

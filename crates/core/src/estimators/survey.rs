@@ -21,10 +21,14 @@ use crate::{
 impl Fitting {
     /// The samples, if their statistics depend on the model. Otherwise the estimator's plain first pass is left ready.
     pub async fn survey(&mut self) -> Result<Option<Surveyed>> {
-        if !self.options.needs_survey() {
+        if !self.options.needs_survey() && !self.always_surveys() {
             return Ok(None);
         }
         self.survey_with(self.options.transform.unwrap_or(Transforming::None)).await
+    }
+
+    fn always_surveys(&self) -> bool {
+        self.estimate.method.estimator().reads == super::Reads::Survey
     }
 
     /// The same once more, for standardised samples.
@@ -54,7 +58,8 @@ impl Fitting {
         // A t sets outliers aside by itself, and ranks have none.
         let (mut samples, cells) =
             self.surveyed(self.options.tails.is_none() && transforming != Transforming::NormalScores)?;
-        let needs_expectations = samples.missing_cells > 0 || self.options.tails.is_some();
+        let needs_expectations =
+            samples.missing_cells > 0 || self.options.tails.is_some() || self.always_surveys();
         let transform = match transforming {
             Transforming::None => None,
             Transforming::Standardize => Some(standardizing(&samples, &cells)),

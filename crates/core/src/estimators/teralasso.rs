@@ -68,7 +68,7 @@ async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
 }
 
 /// Whether the samples are to be standardised, given the variances of each mode's indices. A note says what was found.
-fn has_mixed_units(fitting: &mut Fitting, variances: Vec<Vec<f64>>) -> bool {
+pub(super) fn has_mixed_units(fitting: &mut Fitting, variances: Vec<Vec<f64>>) -> bool {
     /// The ratio of two indices' standard deviations from which standardising finds more of the true edges.
     const MIXED: f64 = 8.0;
     /// With fewer samples the deviation of a cell is mostly noise.

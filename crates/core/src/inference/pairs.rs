@@ -112,8 +112,15 @@ async fn own_means(
 ) -> Result<(Vec<Arc<Model>>, Option<Vec<Matrix>>)> {
     let (gaps, order) = (gauge.observed < 1.0, model.shape().order());
     let (distances, variances, keep) = (model.tails().is_some(), false, false);
-    let request =
-        ExpectationRequest { model: Arc::clone(model), subspace: None, gaps, distances, variances, keep };
+    let request = ExpectationRequest {
+        model: Arc::clone(model),
+        subspace: None,
+        gaps,
+        distances,
+        variances,
+        keep,
+        working: Vec::new(),
+    };
     let sides = gauge.census.side_hashes().into_iter().map(|side| (side, request.clone()));
     let request = SplitRequest::new::<ExpectationPass>(Dealing::new(Vec::new(), 1), sides);
     let states = gauge.scans.run::<Split>(&gauge.axes, request).await?.states::<ExpectationPass>()?;
@@ -130,7 +137,8 @@ async fn own_means(
     let gram = |mode: usize| {
         states
             .iter()
-            .flat_map(|state| state.grams.iter().skip(mode).step_by(order))
+            .flat_map(|state| [state.grams.get(mode), state.spreads.get(mode)])
+            .flatten()
             .cloned()
             .reduce(|a, b| a + b)
     };

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use itertools::{Itertools, izip};
 
-use super::{Factor, Kind, Model};
+use super::{Kind, Model};
 use crate::linalg::{self, Eigen, Matrix, greatest, least, mean};
 use crate::{Error, Part, Result, Samples, Transform, bail, ensure, grid};
 
@@ -64,7 +64,7 @@ impl Model {
         );
         let logs = match self.kind {
             Kind::Product => self.log_ratios(truth)?,
-            Kind::Sum => {
+            Kind::Sum | Kind::Sylvester => {
                 let errors = izip!(&self.factors, &truth.factors)
                     .map(|(a, b)| Eigen::of(&(&*a.dense() - &*b.dense())));
                 let errors: Vec<_> = errors.map_ok(|error| error.values).try_collect()?;
@@ -100,7 +100,7 @@ impl Model {
         let (shape, p) = (self.shape(), self.shape().cells());
         // tr(Ω_other Σ_self) / p
         let trace = match (self.kind, other.kind) {
-            (Kind::Product | Kind::Sum, Kind::Sum) => {
+            (_, Kind::Sum) => {
                 let term = |k: usize| {
                     Ok(linalg::inner(&self.mode_covariance(k)?, &other.factors[k].dense())
                         / shape.sizes()[k] as f64)
@@ -110,15 +110,7 @@ impl Model {
             (Kind::Product, Kind::Product) => {
                 other.relative_roots(self)?.iter().map(|b| b.squared_norm_l2() / b.nrows() as f64).product()
             }
-            (Kind::Sum, Kind::Product) => {
-                let rotated = |(eigen, factor): (&Eigen, &Factor)| {
-                    linalg::diagonal(&linalg::congruence(eigen.vectors.transpose(), &factor.dense()))
-                };
-                let weights = self.eigen()?.iter().zip(&other.factors).map(rotated).collect_vec();
-                let mut variances = grid::outer(&self.eigenvalues()?, 0.0, |a, b| a + b);
-                variances.iter_mut().for_each(|value| *value = value.recip());
-                crate::kernel::dot(&grid::contract(shape, &variances, &weights, 0), &weights[0]) / p as f64
-            }
+            _ => self.trace_in_own_basis(other)?,
         };
         let mut apart = 0.0;
         if self.mean != other.mean {
@@ -127,6 +119,36 @@ impl Model {
         }
         let volume = self.mean_log_eigenvalue()? - other.mean_log_eigenvalue()?;
         Ok((0.5 * (p as f64 * (trace - 1.0 + volume) + apart)).max(0.0))
+    }
+
+    /// tr(Ω_other Σ_self) / p for a product or a Sylvester model, in the basis in which Σ_self is diagonal.
+    fn trace_in_own_basis(&self, other: &Self) -> Result<f64> {
+        let turned = izip!(self.eigen()?, &other.factors)
+            .map(|(eigen, factor)| linalg::congruence(eigen.vectors.transpose(), &factor.dense()))
+            .collect_vec();
+        let combined = |kind: Kind, values: &[Vec<f64>]| match kind {
+            Kind::Product => grid::outer(values, 1.0, |a, b| a * b),
+            _ => grid::outer(values, 0.0, |a, b| a + b).iter().map(|sum| sum.powi(kind.power())).collect(),
+        };
+        let diagonals = turned.iter().map(linalg::diagonal).collect_vec();
+        let mut weights = combined(other.kind, &diagonals);
+        if other.kind == Kind::Sylvester {
+            // The square of a sum also has the squares of each factor's entries off its diagonal.
+            let rest = |(factor, diagonal): (&Matrix, &Vec<f64>)| {
+                izip!(linalg::squared_column_norms(factor), diagonal)
+                    .map(|(all, own)| all - own * own)
+                    .collect()
+            };
+            crate::kernel::axpy(
+                1.0,
+                &combined(Kind::Sum, &izip!(&turned, &diagonals).map(rest).collect_vec()),
+                &mut weights,
+            );
+        }
+        Ok(izip!(&weights, combined(self.kind, &self.eigenvalues()?))
+            .map(|(weight, value)| weight / value)
+            .sum::<f64>()
+            / weights.len() as f64)
     }
 
     /// The other model, with its indices in the order of this one's.

@@ -20,7 +20,7 @@ impl Model {
     /// The nonzero partial correlations of one mode or of all, strongest first, and at most `limit` of them.
     ///
     /// That of i and j is −F\[i,j\] / √((F\[i,i\] + c)(F\[j,j\] + c)) for the factor F, where c is 0 in a
-    /// product model and the sum of the other factors' mean diagonals in a sum model.
+    /// product model and the sum of the other factors' mean diagonals in any other.
     pub fn edges(&self, mode: Option<usize>, limit: usize) -> Vec<Edge> {
         let mut edges = Vec::new();
         for (k, factor) in self.factors.iter().enumerate().filter(|&(k, _)| mode.is_none_or(|mode| mode == k))
@@ -28,7 +28,7 @@ impl Model {
             let others = self.factors.iter().enumerate().filter(|&(l, _)| l != k);
             let c = match self.kind {
                 Kind::Product => 0.0,
-                Kind::Sum => others.map(|(_, other)| linalg::mean(&other.diagonal())).sum(),
+                Kind::Sum | Kind::Sylvester => others.map(|(_, other)| linalg::mean(&other.diagonal())).sum(),
             };
             let scales: Vec<f64> = factor.diagonal().iter().map(|entry| (entry + c).sqrt()).collect();
             edges.extend(factor.edges().map(|(i, j, entry)| Edge {

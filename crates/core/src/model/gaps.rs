@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use itertools::{Itertools, izip};
 
-use super::{Kind, Model, log_scale};
+use super::{Crossed, Kind, Model, log_scale};
 use crate::kernel::{self, Offset};
 use crate::linalg::{self, Eigen, Matrix};
 use crate::samples::with_values;
@@ -37,6 +37,8 @@ pub(crate) struct Spread {
     /// The diagonal of the sum, and that of each Θ_k⁻¹. Both are empty unless they were asked for.
     pub variances: Vec<f64>,
     diagonals: Vec<Vec<f64>>,
+    /// What a Sylvester model needs beside the Grams, if that was asked for.
+    pub crossed: Option<Crossed>,
 }
 
 impl Spread {
@@ -47,6 +49,7 @@ impl Spread {
             halves: sizes.iter().map(|&d| Matrix::zeros(d, d)).collect(),
             of_model: vec![0.0; sizes.len()],
             variances: vec![0.0; cells],
+            crossed: None,
             diagonals: diagonals.iter().map(linalg::diagonal).collect(),
         })
     }
@@ -83,7 +86,7 @@ impl Pattern {
     fn of(kind: Kind, shape: &Shape, cells: Vec<usize>) -> Self {
         let whole = |mode: usize| {
             let (d, stride, fibres) = (shape.sizes()[mode], shape.stride(mode), shape.fibres(mode));
-            if cells.len() < fibres {
+            if cells.len() < fibres || kind == Kind::Sylvester {
                 return Vec::new();
             }
             let mut counts = vec![0; d];
@@ -159,11 +162,30 @@ fn times_precision(kind: Kind, shape: &Shape, factors: &[Cow<'_, Matrix>], value
             &factors.iter().map(|factor| (**factor).as_ref()).collect_vec(),
         );
     }
-    let mut sum = vec![0.0; values.len()];
-    for (mode, factor) in factors.iter().enumerate() {
-        kernel::axpy(1.0, &grid::multiply_mode(values, (**factor).as_ref(), shape.stride(mode)), &mut sum);
-    }
-    sum
+    let once = grid::multiply_sum(shape, values, factors);
+    if kind == Kind::Sum { once } else { grid::multiply_sum(shape, &once, factors) }
+}
+
+/// The lower triangle of (Ψ_1 ⊕ … ⊕ Ψ_L)² at some cells, given their `indices` in each mode.
+fn squared_sum(factors: &[Cow<'_, Matrix>], indices: &[Vec<usize>]) -> Matrix {
+    let entry = |a: usize, b: usize| {
+        let own = |k: usize| factors[k][(indices[k][a], indices[k][b])];
+        let square = |k: usize| {
+            kernel::dot(factors[k].col_as_slice(indices[k][a]), factors[k].col_as_slice(indices[k][b]))
+        };
+        let (modes, mut differing) =
+            (0..factors.len(), (0..factors.len()).filter(|&k| indices[k][a] != indices[k][b]));
+        match (differing.next(), differing.next(), differing.next()) {
+            (None, ..) => {
+                modes.clone().map(own).sum::<f64>().powi(2)
+                    + modes.map(|k| square(k) - own(k).powi(2)).sum::<f64>()
+            }
+            (Some(k), None, _) => square(k) + 2.0 * own(k) * modes.filter(|&l| l != k).map(own).sum::<f64>(),
+            (Some(k), Some(l), None) => 2.0 * own(k) * own(l),
+            _ => 0.0,
+        }
+    };
+    Matrix::from_fn(indices[0].len(), indices[0].len(), |a, b| if a >= b { entry(a, b) } else { 0.0 })
 }
 
 /// Each run of `stride` cells that these indices of a mode have in one sample, as a range.
@@ -291,17 +313,27 @@ impl<'a> Completion<'a> {
                 let factor = factors[l].col_as_slice(own);
                 match kind {
                     Kind::Product => entries.for_each(|(entry, &i)| *entry *= factor[i]),
-                    Kind::Sum => entries.for_each(|(entry, &i)| *entry *= f64::from(i == own)),
+                    Kind::Sum | Kind::Sylvester => {
+                        entries.for_each(|(entry, &i)| *entry *= f64::from(i == own))
+                    }
                 }
             }
         };
         let (mut precision, mut column) = (Matrix::zeros(m, m), Vec::with_capacity(m));
-        for (b, k) in (0..m).cartesian_product(0..if kind == Kind::Product { 1 } else { shape.order() }) {
+        let terms = match kind {
+            Kind::Product => 1,
+            Kind::Sum => shape.order(),
+            Kind::Sylvester => 0,
+        };
+        for (b, k) in (0..m).cartesian_product(0..terms) {
             let factor = factors[k].col_as_slice(indices[k][b]);
             column.clear();
             column.extend(indices[k][b..].iter().map(|&i| factor[i]));
             weigh(&mut column, b, k);
             izip!(&mut precision.col_as_slice_mut(b)[b..], &column).for_each(|(entry, term)| *entry += term);
+        }
+        if kind == Kind::Sylvester {
+            precision = squared_sum(factors, &indices);
         }
         let (root, log_det) = factorise(precision)?;
         for &(_, row, pull) in samples {
@@ -312,6 +344,9 @@ impl<'a> Completion<'a> {
             self.done.log_dets[row] = log_det;
         }
         let (Some(spread), count) = (&mut self.spread, samples.len() as f64) else { return Ok(()) };
+        if let Some(crossed) = &mut spread.crossed {
+            crossed.add_scatter(cells, &linalg::invert_lower(&root), count);
+        }
         let (covariance, mut extensions) = (inverse_of(&root), vec![None; shape.order()]);
         slices.iter().for_each(|slices| extensions[slices.mode] = Some(slices.extension()));
         for (k, (half, extension)) in spread.halves.iter_mut().zip(&extensions).enumerate() {

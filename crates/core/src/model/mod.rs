@@ -1,5 +1,6 @@
-//! Gaussian and t models whose precision is a Kronecker product or a Kronecker sum.
+//! Gaussian and t models whose precision is a Kronecker product, a Kronecker sum or the square of one.
 
+mod crossed;
 mod distance;
 mod edges;
 mod factor;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use crossed::Crossed;
 pub use distance::Norm;
 pub use edges::Edge;
 pub use factor::Factor;
@@ -35,6 +37,15 @@ pub enum Kind {
     Product,
     /// Ψ_1 ⊕ … ⊕ Ψ_L, shifted so that all Ψ_k have the same smallest eigenvalue.
     Sum,
+    /// The square of such a sum, with its factors shifted in the same way.
+    Sylvester,
+}
+
+impl Kind {
+    /// The power of the Kronecker sum that is the precision, unless that is a product.
+    pub(crate) fn power(self) -> i32 {
+        if self == Self::Sylvester { 2 } else { 1 }
+    }
 }
 
 impl fmt::Display for Kind {
@@ -42,6 +53,7 @@ impl fmt::Display for Kind {
         f.write_str(match self {
             Self::Product => "product",
             Self::Sum => "sum",
+            Self::Sylvester => "sylvester",
         })
     }
 }
@@ -53,7 +65,8 @@ impl FromStr for Kind {
         match text {
             "product" => Ok(Self::Product),
             "sum" => Ok(Self::Sum),
-            _ => bail!(Input, "kind is 'product' or 'sum', not '{text}'"),
+            "sylvester" => Ok(Self::Sylvester),
+            _ => bail!(Input, "kind is 'product', 'sum' or 'sylvester', not '{text}'"),
         }
     }
 }
@@ -121,7 +134,7 @@ impl Model {
         factors.iter_mut().for_each(|factor| linalg::mirror(factor.as_mut()));
         match self.kind {
             Kind::Product => balance(&mut factors, roots.roots(), 1.0),
-            Kind::Sum => {
+            Kind::Sum | Kind::Sylvester => {
                 let mut shifted = self.eigen()?.to_vec();
                 let common = linalg::mean(&shifted.iter().map(Eigen::least).collect_vec());
                 for (factor, eigen) in factors.iter_mut().zip(&mut shifted) {
@@ -287,7 +300,7 @@ impl Model {
     pub(crate) fn whitener(&self) -> Result<Arc<Whitener>> {
         match self.kind {
             Kind::Product => self.roots().cloned(),
-            Kind::Sum => {
+            Kind::Sum | Kind::Sylvester => {
                 bail!(Input, "this needs a product model, such as flip_flop gives, not a {} model", self.kind)
             }
         }
@@ -324,6 +337,9 @@ impl Model {
         self.shape().mode(mode as i64 + 1)?;
         Ok(match self.kind {
             Kind::Sum => self.eigen()?[mode].with_values(&Spectrum::new(&self.eigenvalues()?).marginal(mode)),
+            Kind::Sylvester => {
+                self.eigen()?[mode].with_values(&Spectrum::new(&self.eigenvalues()?).square_marginal(mode))
+            }
             Kind::Product => {
                 let mut inverses = self.covariance_roots()?;
                 let own = inverses.remove(mode);
@@ -333,10 +349,18 @@ impl Model {
         })
     }
 
-    /// The factors of a product model's covariance. That of a sum model has none, so it gives its mode covariances.
+    /// The partial trace of the inverse of a model's Kronecker sum, for each mode.
+    pub(crate) fn inverse_traces(&self) -> Result<Vec<Matrix>> {
+        let (eigen, spectrum) = (self.eigen()?, Spectrum::new(&self.eigenvalues()?));
+        Ok(linalg::per_mode(self.shape().sizes(), |mode| eigen[mode].with_values(&spectrum.marginal(mode))))
+    }
+
+    /// The factors of a product model's covariance. That of any other has none, so it gives its mode covariances.
     pub fn covariance_factors(&self) -> Result<Vec<Matrix>> {
         match self.kind {
-            Kind::Sum => (0..self.shape().order()).map(|mode| self.mode_covariance(mode)).collect(),
+            Kind::Sum | Kind::Sylvester => {
+                (0..self.shape().order()).map(|mode| self.mode_covariance(mode)).collect()
+            }
             Kind::Product => {
                 let inverses = self.covariance_roots()?.into_iter();
                 Ok(inverses.map(|b| linalg::symmetric_product(b.as_ref(), b.transpose())).collect())
@@ -354,7 +378,7 @@ impl Model {
                 };
                 self.eigenvalues()?.iter().map(mean_log).sum()
             }
-            Kind::Sum => Spectrum::new(&self.eigenvalues()?).mean_log(),
+            kind => f64::from(kind.power()) * Spectrum::new(&self.eigenvalues()?).mean_log(),
         })
     }
 }

@@ -14,6 +14,7 @@ use super::{Kind, Model};
 use crate::kernel::Sums;
 use crate::kernel::{self, Offset};
 use crate::linalg::Eigen;
+use crate::samples::with_values;
 use crate::{Result, Samples, grid};
 
 /// How well a model explains the observed cells of one sample.
@@ -47,12 +48,26 @@ impl Model {
 
     /// (x − `offset`)ᵀ Ω (x − `offset`) for each sample.
     pub(crate) fn quadratic(&self, samples: &Samples, offset: Offset<'_>) -> Result<Vec<f64>> {
+        if self.kind == Kind::Sylvester {
+            let (factors, mut norms) =
+                (self.factors.iter().map(|factor| factor.dense()).collect_vec(), Vec::new());
+            for block in samples.chunks(kernel::block_samples(self.shape())) {
+                let mut centred = vec![0.0; block.len() * self.shape().cells()];
+                with_values!(block, |values| kernel::centre(values, offset, &mut centred));
+                norms.extend(
+                    grid::multiply_sum(self.shape(), &centred, &factors)
+                        .chunks(self.shape().cells())
+                        .map(|x| kernel::dot(x, x)),
+                );
+            }
+            return Ok(norms);
+        }
         let (traversal, order) = (self.roots()?.traversal(), self.shape().order());
         let norms = |modes| traversal.norms(samples, offset, modes);
         Ok(match self.kind {
             Kind::Product => norms(0..order),
             // The quadratic form of a Kronecker sum is the sum of those of its factors.
-            Kind::Sum => (1..order).fold(norms(0..1), |mut sums, mode| {
+            _ => (1..order).fold(norms(0..1), |mut sums, mode| {
                 sums.iter_mut().zip(norms(mode..mode + 1)).for_each(|(sum, norm)| *sum += norm);
                 sums
             }),
@@ -135,7 +150,7 @@ impl Model {
             let block = self.complete(&*self.transformed(&samples)?, None)?.values;
             white.extend(match self.kind {
                 Kind::Product => grid::multiply_modes(shape, block, self.roots()?.symmetric_roots()?),
-                Kind::Sum => self.sum_function(block, f64::sqrt)?,
+                Kind::Sum | Kind::Sylvester => self.sum_function(block, f64::sqrt)?,
             });
         }
         Ok(white)
@@ -150,7 +165,7 @@ impl Model {
             Kind::Product => {
                 grid::multiply_modes(self.shape(), white, &self.eigen()?.iter().map(root).collect_vec())
             }
-            Kind::Sum => self.sum_function(white, |value| value.sqrt().recip())?,
+            Kind::Sum | Kind::Sylvester => self.sum_function(white, |value| value.sqrt().recip())?,
         };
         self.restore(&mut samples);
         Ok(samples)
@@ -188,7 +203,9 @@ impl Model {
                     block = grid::multiply_modes(shape, block, &self.covariance_roots()?)
                 }
                 Kind::Product => self.roots()?.inverse().run(&mut block, &mut Sums::default()),
-                Kind::Sum => block = self.sum_function(block, |value| value.sqrt().recip())?,
+                Kind::Sum | Kind::Sylvester => {
+                    block = self.sum_function(block, |value| value.sqrt().recip())?
+                }
             }
             self.restore(&mut block);
             samples.extend(block);
@@ -196,13 +213,13 @@ impl Model {
         Ok(samples)
     }
 
-    /// f(Ω) x for a sum model, in the eigenbases of its factors.
+    /// f(Ω) x for a sum or Sylvester model, in the eigenbases of its factors.
     pub(super) fn sum_function(&self, values: Vec<f64>, f: impl Fn(f64) -> f64) -> Result<Vec<f64>> {
         let bases = self.eigen()?.iter().map(|eigen| eigen.vectors.as_ref()).collect_vec();
         let inverses = bases.iter().map(|basis| basis.transpose()).collect_vec();
         let mut values = grid::multiply_modes(self.shape(), values, &inverses);
         let mut weights = grid::outer(&self.eigenvalues()?, 0.0, |a, b| a + b);
-        weights.iter_mut().for_each(|weight| *weight = f(*weight));
+        weights.iter_mut().for_each(|weight| *weight = f(weight.powi(self.kind.power())));
         for sample in values.chunks_mut(weights.len()) {
             sample.iter_mut().zip(&weights).for_each(|(x, weight)| *x *= weight);
         }

@@ -49,14 +49,36 @@ impl Spectrum {
             if step.is_nan() || step <= 1e-15 * spectrum.least {
                 break;
             }
-            spectrum.least += step;
-            spectrum
-                .weights
-                .iter_mut()
-                .zip(&spectrum.nodes)
-                .for_each(|(weight, t)| *weight *= (-t * step).exp());
+            spectrum.raise(step);
         }
         spectrum
+    }
+
+    /// The same where the mean of 1/x is to be `level` plus the least eigenvalue.
+    pub fn balanced(values: &[Vec<f64>], level: f64) -> Self {
+        let cells: f64 = values.iter().map(|values| values.len() as f64).product();
+        // The mean is between 1 / (p least) and 1 / least.
+        let root = |share: f64| {
+            let wide = (level * level + 4.0 * share).sqrt() + level.abs();
+            if level > 0.0 { 2.0 * share / wide } else { wide / 2.0 }
+        };
+        let mut spectrum = Self::covering(values, root(cells.recip()), root(1.0));
+        // The mean is convex in the shift, so Newton's method climbs to it from below.
+        for _ in 0..200 {
+            let weights = spectrum.weights_without(&[]);
+            let step = (weights.iter().sum::<f64>() - level - spectrum.least)
+                / (dot(&weights, &spectrum.nodes) + 1.0);
+            if step.is_nan() || step <= 1e-14 * spectrum.least {
+                break;
+            }
+            spectrum.raise(step);
+        }
+        spectrum
+    }
+
+    fn raise(&mut self, step: f64) {
+        self.least += step;
+        self.weights.iter_mut().zip(&self.nodes).for_each(|(weight, t)| *weight *= (-t * step).exp());
     }
 
     /// Builds a rule that holds while the least eigenvalue rises from `least` to `most`.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Pass;
 use crate::kernel::{self, Offset, Sums, Traversal};
-use crate::model::{Completed, Spread};
+use crate::model::{Completed, Crossed, Spread};
 use crate::samples::with_values;
 use crate::solvers::em::Distances;
 use crate::solvers::flip_flop::Subspace;
@@ -28,6 +28,8 @@ pub(crate) struct ExpectationRequest {
     pub distances: bool,
     pub variances: bool,
     pub keep: bool,
+    /// The entries of a Sylvester model's factors that its next step may move.
+    pub working: Vec<Vec<(usize, usize)>>,
 }
 
 /// Sums over samples that are centred on the model's mean, completed, and multiplied by the roots of their weights.
@@ -40,9 +42,12 @@ pub(crate) struct ExpectationState {
     /// Of the weighted cells.
     #[serde(with = "wire::floats")]
     pub cells: Vec<f64>,
-    /// Of the mode Grams, which for a product model are whitened, and then of the conditional covariances' Grams.
+    /// Of the mode Grams, which for a product model are whitened, and for a Sylvester model of its [`Crossed`] matrices.
     #[serde(with = "wire::matrices")]
     pub grams: Vec<Matrix>,
+    /// The same for the conditional covariances, or nothing if no sample has a gap.
+    #[serde(with = "wire::matrices")]
+    pub spreads: Vec<Matrix>,
     /// Of the squared cells, and then of their conditional variances.
     #[serde(with = "wire::floats")]
     pub squares: Vec<f64>,
@@ -54,6 +59,7 @@ pub(crate) struct ExpectationPass {
     request: ExpectationRequest,
     traversal: Arc<Traversal>,
     sums: Sums,
+    crossed: Option<Crossed>,
     spread: Spread,
     state: ExpectationState,
     kept: Vec<Samples>,
@@ -106,6 +112,7 @@ impl ExpectationPass {
             sample.iter_mut().for_each(|x| *x *= root);
             state.squares.iter_mut().zip(&*sample).for_each(|(sum, x)| *sum += x * x);
         });
+        self.crossed.iter_mut().for_each(|crossed| crossed.add(&values));
         let weighted = Samples::new(shape.clone(), values)?;
         if !at_once {
             self.traversal.stream(std::slice::from_ref(&weighted), Offset::Level(0.0), &mut self.sums);
@@ -124,21 +131,29 @@ impl Pass for ExpectationPass {
         let (model, shape) = (&request.model, request.model.shape());
         let traversal = match model.kind() {
             Kind::Product => Arc::clone(model.roots()?.traversal()),
-            Kind::Sum => Arc::new(Traversal::plain(shape)),
+            Kind::Sum | Kind::Sylvester => Arc::new(Traversal::plain(shape)),
         };
         let state = ExpectationState {
             cells: vec![0.0; shape.cells()],
-            grams: shape.sizes().repeat(2).into_iter().map(|d| Matrix::zeros(d, d)).collect(),
             squares: vec![0.0; if request.variances { 2 * shape.cells() } else { 0 }],
             ..ExpectationState::default()
         };
-        let (sums, spread) = (Sums::of_modes(shape, |_| true, false), Spread::new(model, request.variances)?);
-        Ok(Self { request: request.clone(), traversal, sums, spread, state, kept: Vec::new() })
+        let (sums, mut spread) =
+            (Sums::of_modes(shape, |_| true, false), Spread::new(model, request.variances)?);
+        let crossed =
+            (model.kind() == Kind::Sylvester).then(|| Crossed::new(model, &request.working)).transpose()?;
+        spread.crossed = crossed.as_ref().filter(|_| request.gaps).cloned();
+        Ok(Self { request: request.clone(), traversal, crossed, sums, spread, state, kept: Vec::new() })
     }
 
-    fn state_bytes(shape: &Shape, _: &ExpectationRequest) -> usize {
+    fn state_bytes(shape: &Shape, request: &ExpectationRequest) -> usize {
         shape
             .factor_entries()
+            .saturating_add(if request.working.is_empty() {
+                0
+            } else {
+                Crossed::entries(shape, &request.working)
+            })
             .saturating_mul(2)
             .saturating_add(3 * shape.cells())
             .saturating_mul(size_of::<f64>())
@@ -148,6 +163,7 @@ impl Pass for ExpectationPass {
         self.state.n += samples.len() as u64;
         let rows =
             BLOCK.div_ceil(samples.shape().cells()).next_multiple_of(kernel::block_samples(samples.shape()));
+        let rows = if self.crossed.is_some() { Crossed::block_samples(samples.shape()) } else { rows };
         samples.chunks(rows).try_for_each(|block| match &self.request.subspace {
             Some(subspace) => self.push_block(&subspace.project(&block, &subspace.centre)?),
             None => self.push_block(&block),
@@ -156,9 +172,13 @@ impl Pass for ExpectationPass {
 
     fn state(self) -> Result<(ExpectationState, Vec<Samples>)> {
         let (model, mut state) = (&self.request.model, self.state);
-        let has_gaps = self.spread.has_gaps().then(|| self.spread.grams(model)).transpose()?;
-        let own = self.sums.grams(model.shape(), 1.0).into_iter().chain(has_gaps.into_iter().flatten());
-        state.grams.iter_mut().zip(own).for_each(|(sum, own)| *sum += own);
+        let whole = |grams: Vec<Matrix>, crossed: Option<Crossed>| {
+            grams.into_iter().chain(crossed.into_iter().flat_map(Crossed::finish)).collect()
+        };
+        if self.spread.has_gaps() {
+            linalg::add_all(whole(self.spread.grams(model)?, self.spread.crossed), &mut state.spreads);
+        }
+        linalg::add_all(whole(self.sums.grams(model.shape(), 1.0), self.crossed), &mut state.grams);
         state
             .squares
             .iter_mut()
@@ -174,7 +194,8 @@ impl Pass for ExpectationPass {
             (state.n + part.n, state.weight + part.weight, state.heaviest.max(part.heaviest));
         kernel::axpy(1.0, &part.cells, &mut state.cells);
         kernel::axpy(1.0, &part.squares, &mut state.squares);
-        state.grams.iter_mut().zip(&part.grams).for_each(|(sum, gram)| linalg::add_scaled(1.0, gram, sum));
+        linalg::add_all(part.grams, &mut state.grams);
+        linalg::add_all(part.spreads, &mut state.spreads);
         state.distances.merge(part.distances);
         self.kept.extend(kept);
         Ok(())

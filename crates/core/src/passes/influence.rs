@@ -35,10 +35,8 @@ pub(crate) struct Influence {
 impl Influence {
     pub fn add(&mut self, other: &Self) {
         self.n += other.n;
-        for (sums, more) in [(&mut self.grams, &other.grams), (&mut self.spreads, &other.spreads)] {
-            sums.iter_mut().zip(more).for_each(|(sum, more)| linalg::add_scaled(1.0, more, sum));
-            sums.extend(more.iter().skip(sums.len()).cloned());
-        }
+        linalg::add_all(other.grams.clone(), &mut self.grams);
+        linalg::add_all(other.spreads.clone(), &mut self.spreads);
         self.squares.resize(self.squares.len().max(other.squares.len()), 0.0);
         kernel::axpy(1.0, &other.squares, &mut self.squares);
     }

@@ -5,6 +5,7 @@ pub(crate) mod em;
 pub(crate) mod flip_flop;
 pub(crate) mod graph;
 pub(crate) mod sparse;
+pub(crate) mod sylvester;
 pub(crate) mod teralasso;
 pub(crate) mod tlasso;
 

@@ -45,10 +45,11 @@ pub fn precision(model: &Model) -> Matrix {
         .into_iter()
         .enumerate()
         .map(|(mode, factor)| lifted(model.shape(), mode, &factor));
-    if model.kind() == Kind::Product {
-        kronecker(&model.dense_factors())
-    } else {
-        terms.reduce(|a, b| a + b).unwrap()
+    let sum = terms.reduce(|a, b| a + b).unwrap();
+    match model.kind() {
+        Kind::Product => kronecker(&model.dense_factors()),
+        Kind::Sum => sum,
+        Kind::Sylvester => &sum * &sum,
     }
 }
 

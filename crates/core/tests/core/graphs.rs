@@ -111,16 +111,16 @@ fn factor(d: usize, edges: impl Iterator<Item = (usize, usize)>, mixed: bool) ->
     factor
 }
 
-fn chain(d: usize) -> Matrix {
+pub fn chain(d: usize) -> Matrix {
     factor(d, (0..d).tuple_windows(), false)
 }
 
-fn grid(side: usize) -> Matrix {
+pub fn grid(side: usize) -> Matrix {
     let across = (0..side * side).filter(|i| (i + 1) % side != 0).map(|i| (i, i + 1));
     factor(side * side, across.chain((side..side * side).map(|i| (i - side, i))), true)
 }
 
-fn hubs(d: usize) -> Matrix {
+pub fn hubs(d: usize) -> Matrix {
     factor(d, (0..d).filter(|i| i % 10 != 0).map(|i| (i, i / 10 * 10)), true)
 }
 

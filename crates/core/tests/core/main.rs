@@ -8,3 +8,4 @@ mod messy;
 mod models;
 mod rank;
 mod sparse;
+mod sylvester;

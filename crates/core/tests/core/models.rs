@@ -26,7 +26,7 @@ fn log_det(matrix: &Matrix) -> f64 {
 }
 
 fn kinds() -> impl Strategy<Value = Kind> {
-    prop::sample::select(vec![Kind::Product, Kind::Sum])
+    prop::sample::select(vec![Kind::Product, Kind::Sum, Kind::Sylvester])
 }
 
 proptest! {
@@ -75,7 +75,7 @@ proptest! {
 
 #[test]
 fn samples_have_the_mean_and_covariance_of_their_model() {
-    for kind in [Kind::Product, Kind::Sum] {
+    for kind in [Kind::Product, Kind::Sum, Kind::Sylvester] {
         let model = model(kind, &[3, 4], 1);
         let data = Data::drawn(&model, 50_000, 0);
         let scatter = data.map(|_, cell, value| value - model.mean()[cell]).scatter(&Centring::Zero);

@@ -95,7 +95,9 @@ async fn name_modes(options: &mut Map<String, Value>, frame: &DataFrame, samples
     let modes = if let Value::Array(modes) = mean { &mut modes[..] } else { std::slice::from_mut(mean) };
     for mode in modes {
         let Some(name) = mode.as_str().filter(|text| text.parse::<Centring>().is_err()) else { continue };
-        if let Some(found) = axes_of(frame, samples).await.ok().flatten().and_then(|axes| axes.find_mode(name, 1).ok()) {
+        if let Some(found) =
+            axes_of(frame, samples).await.ok().flatten().and_then(|axes| axes.find_mode(name, 1).ok())
+        {
             *mode = (found + 1).into();
         }
     }

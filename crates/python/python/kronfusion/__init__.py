@@ -7,7 +7,7 @@ from kronfusion._native import VERSION
 
 if TYPE_CHECKING:
     from kronfusion._estimator import Estimator
-    from kronfusion._estimators import FlipFlop, Gemini, TeraLasso, Tlasso, load
+    from kronfusion._estimators import FlipFlop, Gemini, Sylvester, TeraLasso, Tlasso, load
     from kronfusion._inference import compare_models, edge_differences, edge_tests, report_tests, separability
     from kronfusion._inputs import KronfusionWarning
     from kronfusion._sql import register, sql, write_parquet
@@ -18,6 +18,7 @@ __all__ = [
     "FlipFlop",
     "Gemini",
     "KronfusionWarning",
+    "Sylvester",
     "TeraLasso",
     "Tlasso",
     "compare_models",

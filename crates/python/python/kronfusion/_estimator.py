@@ -194,7 +194,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             model = session.load(_inputs.place(path), where)
         stored = pa.record_batch(model.stored())[0][0]
         # A model that was given, and not fitted, goes to the estimator of its kind.
-        by_kind = {"product": "flip_flop", "sum": "teralasso"}
+        by_kind = {"product": "flip_flop", "sum": "teralasso", "sylvester": "sylvester"}
         estimator = _CLASSES.get(stored["method"].as_py(), _CLASSES[by_kind[stored["kind"].as_py()]])()
         if not isinstance(estimator, cls):
             raise ValueError(f"{path} has a {type(estimator).__name__} model; read it with kronfusion.load")
@@ -223,7 +223,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     @property
     def precisions_(self) -> list[Array]:
-        """The factor of each mode. The precision is their Kronecker product, or for TeraLasso their Kronecker sum."""
+        """The factor of each mode. The precision is their Kronecker product, their Kronecker sum, or its square."""
         factors = zip(self._field("precision"), self.shape_, strict=True)
         return [factor.values.to_numpy().reshape(size, size) for factor, size in factors]
 
@@ -248,7 +248,7 @@ class Estimator(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     @cached_property
     def covariances_(self) -> list[Array]:
-        """The inverse of each factor. For TeraLasso, whose covariance has none, the mode Grams that it expects."""
+        """The inverse of each factor. For a model that is no product, the mode Grams that it expects."""
         matrices = zip(self._model().covariances(), self.shape_, strict=True)
         return [matrix.reshape(size, size) for matrix, size in matrices]
 

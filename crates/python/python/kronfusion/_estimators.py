@@ -101,6 +101,31 @@ class TeraLasso(_Sparse):
     _method = "teralasso"
 
 
+class Sylvester(_Sparse):
+    """A sparse model whose precision is the square of a Kronecker sum.
+
+    Parameters
+    ----------
+    rho : float or one for each mode, optional
+        The size of the penalty, in the units of the samples' standard deviation.
+        By default BIC chooses the graph, and no edge is shrunk.
+    n_edges : int or one for each mode, optional
+        Asks for so many edges instead.
+    penalty : "count", "lasso", "scad" or "mcp", optional
+        By default the count, or with `rho` the lasso.
+    mean, missing, missing_value, tails, transform, tol, max_iterations, flatten
+        As `Estimator` has them.
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=(500, 3, 4)).cumsum(axis=1)
+    >>> sorted(kronfusion.Sylvester(n_edges=[2, 0]).fit(x).edges()["j"].to_pylist())
+    [1, 2]
+    """
+
+    _method = "sylvester"
+
+
 class Gemini(_Sparse):
     """A sparse Kronecker product model, from one scan.
 
@@ -158,5 +183,5 @@ class Tlasso(_Sparse):
 load = Estimator.load
 
 # Pickles and documentation name the public place.
-for _kind in (Estimator, FlipFlop, TeraLasso, Gemini, Tlasso):
+for _kind in (Estimator, FlipFlop, TeraLasso, Sylvester, Gemini, Tlasso):
     _kind.__module__ = "kronfusion"

@@ -42,20 +42,29 @@ fn mean_square(model: &Model, grams: &[Matrix]) -> f64 {
     let of_mode =
         |(factor, gram): (&Factor, &Matrix)| linalg::inner(&factor.dense(), gram) / gram.nrows() as f64;
     match model.kind() {
+        _ if grams.is_empty() => 0.0,
         Kind::Product => linalg::mean_diagonal(&grams[0]),
         Kind::Sum => model.factors().iter().zip(grams).map(of_mode).sum(),
+        Kind::Sylvester => model.factors().iter().zip(&grams[model.factors().len()..]).map(of_mode).sum(),
     }
 }
 
 impl Expected {
     pub fn gram(&self, mode: usize) -> Matrix {
-        &self.weighted[mode] + &self.spreads[mode]
+        self.spreads
+            .get(mode)
+            .map_or_else(|| self.weighted[mode].clone(), |spread| &self.weighted[mode] + spread)
+    }
+
+    /// What follows a Sylvester model's Grams: the products of each mode, and then the blocks of each two.
+    pub fn crossed(&self, model: &Model) -> impl Iterator<Item = Matrix> {
+        (model.shape().order()..self.weighted.len()).map(|at| self.gram(at))
     }
 
     /// The Grams as a sum model takes them.
     pub fn grams(&self, model: &Model) -> Grams {
         let (axes, centring, mean) = (model.axes().clone(), self.centring.clone(), model.mean().to_vec());
-        let grams = (0..self.weighted.len()).map(|mode| self.gram(mode)).collect();
+        let grams = (0..axes.shape().order()).map(|mode| self.gram(mode)).collect();
         Grams { axes, n: self.n, dropped: 0, centring, mean, grams, index_offsets: Vec::new() }
     }
 
@@ -71,9 +80,7 @@ impl Expected {
 
     pub fn into_guide(self) -> Guide {
         match self.completed {
-            Some((held, true)) => {
-                Guide::Whole(held, if self.missing > 0.0 { self.spreads } else { Vec::new() })
-            }
+            Some((held, true)) => Guide::Whole(held, self.spreads),
             Some((held, false))
                 if is_enough(&held.shape, held.batches.iter().map(Samples::len).sum::<usize>() as u64) =>
             {
@@ -125,7 +132,10 @@ impl Expected {
 
     /// Takes the Grams about the new mean, which saves an iteration where the old one was far off.
     pub(super) fn recentre(&mut self, model: &Model) -> Result<()> {
-        if self.centring == Centring::Cell && !self.completed.as_ref().is_some_and(|(_, whole)| *whole) {
+        if self.centring == Centring::Cell
+            && model.kind() != Kind::Sylvester
+            && !self.completed.as_ref().is_some_and(|(_, whole)| *whole)
+        {
             let shape = model.shape();
             let traversal = if model.kind() == Kind::Product {
                 Arc::clone(model.roots()?.traversal())
@@ -202,7 +212,12 @@ impl<'a> Source<'a> {
     }
 
     /// One expectation step.
-    pub async fn expect(&self, model: &Arc<Model>, variances: bool, estimating: bool) -> Result<Expected> {
+    pub async fn expect(
+        &self,
+        model: &Arc<Model>,
+        (variances, working): (bool, Vec<Vec<(usize, usize)>>),
+        estimating: bool,
+    ) -> Result<Expected> {
         let Surveyed { axes, centring, subspace, missing_cells, .. } = self.samples;
         let (shape, is_product) = (axes.shape(), model.kind() == Kind::Product);
         let (distances, keep) = (estimating || model.tails().is_some(), is_product && self.guide.is_none());
@@ -213,6 +228,7 @@ impl<'a> Source<'a> {
             distances,
             variances,
             keep,
+            working,
         };
         // Samples that are held are in the subspace already.
         let outer = subspace.clone().filter(|_| !self.scans.is_held());
@@ -220,8 +236,10 @@ impl<'a> Source<'a> {
         let pass = self
             .scans
             .run::<ExpectationPass>(&outer_axes, ExpectationRequest { subspace: outer, ..request.clone() });
-        let (ExpectationState { n, weight, heaviest, cells, mut grams, mut squares, distances }, mut kept) =
-            pass.await?.state()?;
+        let (
+            ExpectationState { n, weight, heaviest, cells, mut grams, mut spreads, mut squares, distances },
+            mut kept,
+        ) = pass.await?.state()?;
         ensure!(n == self.n, Input, [
             "the samples do not fit in memory, and a second scan of the input gave other rows than the first";
             "store the rows in a file first, or raise ", Part::setting("memory_limit")
@@ -232,9 +250,8 @@ impl<'a> Source<'a> {
             kept =
                 self.scans.holding(guide, self.job).run::<ExpectationPass>(axes, request).await?.state()?.1;
         }
-        grams.iter_mut().for_each(|gram| *gram *= faer::Scale((n as f64).recip()));
+        grams.iter_mut().chain(&mut spreads).for_each(|gram| *gram *= faer::Scale((n as f64).recip()));
         squares.iter_mut().for_each(|square| *square /= n as f64);
-        let spreads = grams.split_off(shape.order());
         let missing = mean_square(model, &spreads);
         let shift = centring.fit(shape, &cells.iter().map(|sum| sum / weight).collect_vec());
         let completed = is_product.then(|| (Held::new(shape, kept, Arc::new(vec![0.0])), keep));

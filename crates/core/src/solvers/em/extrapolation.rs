@@ -41,7 +41,7 @@ fn have_same_graph(a: &[Matrix], b: &[Matrix]) -> bool {
 impl History {
     fn new(model: &Model, memory: usize, least: f64) -> Result<Self> {
         let mut factors = model.dense_factors();
-        if model.kind() == Kind::Sum {
+        if model.kind() != Kind::Product {
             // A change in one factor of a sum counts against all that the others add to its diagonal.
             let means = factors.iter().map(linalg::mean_diagonal).collect_vec();
             let least = |own: f64| (means.iter().sum::<f64>() - own) / model.shape().cells() as f64;
@@ -75,6 +75,7 @@ impl History {
         let shift = shift.cycle().take(shape.cells()).collect_vec();
         match from.kind() {
             Kind::Product => step.extend(grid::multiply_modes(shape, shift, &self.roots)),
+            Kind::Sylvester => step.extend(grid::multiply_sum(shape, &shift, before)),
             Kind::Sum => {
                 for (mode, root) in self.roots.iter().enumerate() {
                     step.extend(grid::multiply_mode(&shift, root.as_ref(), shape.stride(mode)));

@@ -8,6 +8,7 @@ mod expected;
 mod extrapolation;
 mod product;
 mod sum;
+mod sylvester;
 mod tails;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use extrapolation::Extrapolation;
 use itertools::Itertools;
 pub(crate) use product::{Dense, Product, Rule};
 pub(crate) use sum::Sum;
+pub(crate) use sylvester::Sylvester;
 pub(crate) use tails::Distances;
 
 use super::flip_flop::{Subspace, diagonal_roots};
@@ -68,6 +70,16 @@ pub(crate) trait Maximiser: Clone + Send {
     /// Whether it needs the variance of each cell.
     fn needs_variances(&self) -> bool {
         false
+    }
+
+    /// The entries that its next step may move, if the statistics depend on that.
+    fn working_set(&self, _model: &Model) -> Vec<Vec<(usize, usize)>> {
+        Vec::new()
+    }
+
+    /// `None` if it chooses its graph when it is told to. One that takes several passes for that says whether it is done.
+    fn is_settled(&self) -> Option<bool> {
+        None
     }
 
     /// How far a model is from the optimality conditions, given the statistics that it leads to.
@@ -123,7 +135,7 @@ pub(crate) async fn solve<M: Maximiser>(
         None => first_model(M::KIND, samples),
     }?
     .with_tails(tails)?;
-    if let Some(subsample) = source.pilot() {
+    if let Some(subsample) = source.pilot().filter(|_| maximiser.is_settled().is_none()) {
         let mut pilot = maximiser.clone();
         match iterate(&mut pilot, &subsample, model.clone(), PILOT, options, &job.quiet()).await {
             Ok(Some(found)) => (model, *maximiser) = (found.model, pilot),
@@ -137,7 +149,7 @@ pub(crate) async fn solve<M: Maximiser>(
         tol: options.tol,
         iterations: most,
         choices: CHOICES,
-        hands_over: hands_over && samples.missing_cells == 0,
+        hands_over: hands_over && samples.missing_cells == 0 && M::KIND != Kind::Sylvester,
     };
     let Some(mut solution) = iterate(maximiser, &source, model, goal, options, job).await? else {
         return Ok(None);
@@ -167,12 +179,10 @@ fn first_model(kind: Kind, Surveyed { axes, mean, variances, .. }: &Surveyed) ->
             model(diagonal_roots(axes.shape(), variances).iter().map(whitener::square).collect())?
                 .with_variance(variance)
         }
-        Kind::Sum => model(
-            sizes
-                .iter()
-                .map(|&d| linalg::from_diagonal(&vec![(variance * sizes.len() as f64).recip(); d]))
-                .collect(),
-        ),
+        Kind::Sum | Kind::Sylvester => {
+            let level = variance.powf(-f64::from(kind.power()).recip()) / sizes.len() as f64;
+            model(sizes.iter().map(|&d| linalg::from_diagonal(&vec![level; d])).collect())
+        }
     }
 }
 
@@ -186,12 +196,17 @@ async fn iterate<M: Maximiser>(
 ) -> Result<Option<Solution>> {
     let (mut model, mut extrapolation) =
         (Arc::new(model), Extrapolation::new(source.samples.axes.shape(), job));
-    let (mut choices, mut chosen_at, mut estimating) =
-        (goal.choices, None, options.tails == Some(Tuned::Auto));
+    let (mut choices, mut chosen_at, mut estimating) = (
+        if maximiser.is_settled().is_some() { 0 } else { goal.choices },
+        None,
+        options.tails == Some(Tuned::Auto),
+    );
     let mut count = 0..;
     loop {
         let iterations = count.next().unwrap_or(usize::MAX);
-        let mut expected = source.expect(&model, maximiser.needs_variances(), estimating).await?;
+        let mut expected = source
+            .expect(&model, (maximiser.needs_variances(), maximiser.working_set(&model)), estimating)
+            .await?;
         let residual = maximiser.residual(&model, &expected)?.max(expected.mean_residual(&model)?);
         job.report(residual)?;
         if let Some(plain) = extrapolation.retreat(residual) {
@@ -202,14 +217,15 @@ async fn iterate<M: Maximiser>(
         let tails = if estimating { profile.best_tails()? } else { model.tails() };
         let scale = expected.reweigh(&model, &profile, tails, maximiser.balance(&model, &expected));
         let is_steady = tails == model.tails() && scale.ln().abs() <= SCALE_SLACK * goal.tol;
-        if choices == 0 && residual <= goal.tol && is_steady || iterations >= goal.iterations {
+        let is_chosen = maximiser.is_settled().unwrap_or(choices == 0);
+        if is_chosen && residual <= goal.tol && is_steady || iterations >= goal.iterations {
             return Ok(Some(Solution { model: Arc::unwrap_or_clone(model), residual, iterations }));
         }
         if goal.hands_over && tails.is_none() && model.tails().is_none() {
             return Ok(None);
         }
         expected.check_collapse(tails)?;
-        estimating &= choices > 0 || residual > TAILS_SETTLED.0 && iterations < TAILS_SETTLED.1;
+        estimating &= !is_chosen || residual > TAILS_SETTLED.0 && iterations < TAILS_SETTLED.1;
         let choosing =
             choices > 0 && chosen_at.is_none_or(|at| residual < SETTLED || iterations >= at + PATIENCE);
         let mean = model.mean().iter().zip(&expected.shift).map(|(mean, shift)| mean + shift).collect_vec();

@@ -9,8 +9,8 @@ use crate::linalg::{self, Matrix};
 use crate::options::Sparsity;
 use crate::solvers::graph;
 use crate::solvers::sparse::{self, Choice};
-use crate::solvers::teralasso::Problem;
-use crate::{Job, Kind, Model, Options, Penalty, Result};
+use crate::solvers::teralasso::{Problem, least_subgradient};
+use crate::{Factor, Job, Kind, Model, Options, Penalty, Result};
 
 /// The next expectation will move the solution again, so it is found only to this share of the residual.
 const STEP_ACCURACY: f64 = 0.01;
@@ -30,10 +30,52 @@ impl Sum {
         Self { options: Arc::clone(options), choice: None, residual: f64::INFINITY }
     }
 
-    /// The penalty's derivative at an entry of a mode, in the units of samples with this variance.
-    fn slope(&self, mode: usize, entry: f64, variance: f64) -> f64 {
-        let rho = self.choice.as_ref().and_then(|choice| choice.rho.get(mode)).copied().unwrap_or(0.0);
-        variance * self.options.penalty().slope(rho / variance, entry.abs() * variance)
+    fn charges(&self, variance: f64) -> Charges<'_> {
+        Charges {
+            penalty: self.options.penalty(),
+            rho: self.choice.as_ref().map_or(&[], |choice| &choice.rho),
+            unit: variance,
+        }
+    }
+}
+
+/// A penalty on the entries of a Kronecker sum, whose `rho` is in this unit and whose entries are in its inverse.
+pub(super) struct Charges<'a> {
+    pub penalty: Penalty,
+    pub rho: &'a [f64],
+    pub unit: f64,
+}
+
+impl Charges<'_> {
+    fn slope(&self, mode: usize, entry: f64) -> f64 {
+        self.unit
+            * self
+                .penalty
+                .slope(self.rho.get(mode).map_or(0.0, |rho| rho / self.unit), entry.abs() * self.unit)
+    }
+
+    /// The largest entry of the least subgradient, each over the geometric mean of its indices' `scales`.
+    pub fn residual(&self, model: &Model, gradients: &[Matrix], scales: &[Vec<f64>]) -> f64 {
+        let of_mode = |(mode, (factor, gradient, scales)): (usize, (&Factor, &Matrix, &Vec<f64>))| {
+            let least = |(j, i): (usize, usize)| {
+                let slope = if i == j { 0.0 } else { self.slope(mode, factor[(i, j)]) };
+                least_subgradient(factor[(i, j)], gradient[(i, j)], slope).abs()
+                    / (scales[i] * scales[j]).sqrt()
+            };
+            linalg::greatest(
+                (0..scales.len()).flat_map(|j| (j..scales.len()).map(move |i| (j, i))).map(least),
+            )
+        };
+        linalg::greatest(izip!(model.factors(), gradients, scales).enumerate().map(of_mode))
+    }
+
+    /// The derivative of the penalty along the factors themselves.
+    pub fn total(&self, model: &Model) -> f64 {
+        let of_mode = |(mode, factor): (usize, &Factor)| {
+            2.0 * factor.edges().map(|(_, _, entry)| self.slope(mode, entry) * entry.abs()).sum::<f64>()
+                / factor.size() as f64
+        };
+        model.factors().iter().enumerate().map(of_mode).sum()
     }
 }
 
@@ -42,33 +84,19 @@ impl Maximiser for Sum {
 
     /// The largest entry of the least subgradient, on the scale of correlations.
     fn residual(&mut self, model: &Model, expected: &Expected) -> Result<f64> {
-        let (grams, mut worst) = (expected.grams(model), Vec::new());
-        for (mode, (gram, factor)) in grams.grams.iter().zip(model.factors()).enumerate() {
-            let (gradient, variance, d) =
-                (gram - model.mode_covariance(mode)?, grams.variance(), gram.nrows());
-            let least = |(j, i): (usize, usize)| {
-                let (entry, gradient) = (factor[(i, j)], gradient[(i, j)]);
-                let slope = if i == j { 0.0 } else { self.slope(mode, entry, variance) };
-                let least = if entry == 0.0 {
-                    (gradient.abs() - slope).max(0.0)
-                } else {
-                    (gradient + slope.copysign(entry)).abs()
-                };
-                least / (gram[(i, i)] * gram[(j, j)]).sqrt()
-            };
-            worst.push(linalg::greatest((0..d).flat_map(|j| (j..d).map(move |i| (j, i))).map(least)));
-        }
-        self.residual = linalg::greatest(worst);
+        let grams = expected.grams(model);
+        let gradients =
+            izip!(&grams.grams, model.inverse_traces()?).map(|(gram, fitted)| gram - fitted).collect_vec();
+        self.residual = self.charges(grams.variance()).residual(
+            model,
+            &gradients,
+            &grams.grams.iter().map(linalg::diagonal).collect_vec(),
+        );
         Ok(self.residual)
     }
 
     fn balance(&self, model: &Model, expected: &Expected) -> (f64, f64) {
-        let variance = linalg::mean_diagonal(&expected.gram(0));
-        let of_mode = |(mode, factor): (usize, &crate::Factor)| {
-            let charges = factor.edges().map(|(_, _, entry)| self.slope(mode, entry, variance) * entry.abs());
-            2.0 * charges.sum::<f64>() / factor.size() as f64
-        };
-        (1.0, model.factors().iter().enumerate().map(of_mode).sum())
+        (1.0, self.charges(linalg::mean_diagonal(&expected.gram(0))).total(model))
     }
 
     fn maximise(

@@ -20,7 +20,7 @@ pub(crate) struct Criterion {
     /// 2γ.
     choice: f64,
     /// The number of edges, if it is not BIC's to choose.
-    pub(super) wanted: Option<usize>,
+    pub wanted: Option<usize>,
 }
 
 /// 2γ. Foygel and Drton recommend γ = ½ for graphs.
@@ -59,7 +59,7 @@ impl Criterion {
     }
 
     /// The fibres whose deviance [`Self::total`] is in.
-    pub(super) fn all_fibres(&self) -> f64 {
+    pub fn all_fibres(&self) -> f64 {
         self.fibres / self.worth
     }
 

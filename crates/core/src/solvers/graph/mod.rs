@@ -17,8 +17,9 @@ mod selection;
 mod sum;
 
 pub(crate) use criterion::{Criterion, independence};
+pub(crate) use moves::Moves;
 pub(crate) use selection::{ModeGraph, separately};
-pub(crate) use sum::{refit as refit_sum, search as search_sum};
+pub(crate) use sum::{Outset, outset, refit as refit_sum, search as search_sum};
 
 use crate::Matrix;
 

@@ -1,4 +1,4 @@
-//! Which edges one mode of a sum model should gain, by Rao's score test, and lose, by Wald's.
+//! Which edges one mode of a sum or Sylvester model should gain, by Rao's score test, and lose, by Wald's.
 //!
 //! Both are stepwise selections on the quadratic model of the likelihood, so each test allows for the moves before it.
 
@@ -7,9 +7,7 @@ use std::collections::HashSet;
 use faer::Mat;
 use itertools::Itertools;
 
-use super::barrier::Spectral;
 use super::criterion::{Criterion, LEAST_PRICE};
-use super::newton::{Trial, hessian_root};
 use crate::kernel::{axpy, dot};
 use crate::linalg::{self, Matrix};
 use crate::solvers::teralasso::hessian::{Support, multiplicity};
@@ -22,11 +20,15 @@ const MOST_EXACT: usize = 2500;
 const FEWEST_CANDIDATES: usize = 200;
 
 /// One mode of a model that is the best on its graph.
-pub(super) struct Moves<'a> {
-    pub trial: &'a Trial<Spectral>,
-    pub mode: usize,
-    /// M_k.
+pub(crate) struct Moves<'a> {
+    pub factor: &'a Matrix,
+    /// The factor's eigenvectors, and the gradient of the deviance over the mode's fibres.
+    pub vectors: &'a Matrix,
+    pub gradient: &'a Matrix,
+    /// The Hessian in that basis is about this, entry by entry.
     pub multiplier: &'a Matrix,
+    /// The Cholesky factor of the mode's Hessian on some entries.
+    pub root: &'a dyn Fn(&[Entry]) -> Option<Matrix>,
     pub entries: &'a [Entry],
     pub criterion: &'a Criterion,
 }
@@ -57,17 +59,16 @@ impl Moves<'_> {
     }
 
     fn slope(&self, (i, j): Entry) -> f64 {
-        self.trial.gradient[self.mode][(i, j)] * multiplicity(i, j) / self.size() as f64
+        self.gradient[(i, j)] * multiplicity(i, j) / self.size() as f64
     }
 
     fn root(&self, entries: &[Entry]) -> Option<Matrix> {
-        let sandwiches = || self.trial.curvature.sandwiches(self.mode, self.multiplier);
-        (entries.len() <= MOST_EXACT).then(|| hessian_root(&sandwiches(), entries))?
+        (entries.len() <= MOST_EXACT).then(|| (self.root)(entries))?
     }
 
     /// About the sampling variance of each entry in the complete graph, where the Hessian is diagonal in the eigenbasis.
     fn variances(&self) -> Matrix {
-        let squares = faer::zip!(&self.trial.curvature.eigen[self.mode].vectors).map(|faer::unzip!(u)| u * u);
+        let squares = faer::zip!(self.vectors).map(|faer::unzip!(u)| u * u);
         linalg::congruence(
             squares.as_ref(),
             &faer::zip!(self.multiplier).map(|faer::unzip!(m)| (m * self.criterion.fibres).recip()),
@@ -76,8 +77,7 @@ impl Moves<'_> {
 
     /// The pairs without an edge that are most likely to gain by one, each with a rough gain, best first.
     fn candidates(&self, barred: &[Entry]) -> Vec<(f64, Entry)> {
-        let (vectors, gradient) =
-            (&self.trial.curvature.eigen[self.mode].vectors, &self.trial.gradient[self.mode]);
+        let (vectors, gradient) = (self.vectors, self.gradient);
         let rotated = linalg::congruence(vectors.transpose(), gradient);
         let step = linalg::congruence(
             vectors.as_ref(),
@@ -122,7 +122,7 @@ impl Moves<'_> {
 
     /// The entries without the edges that do not pay for themselves, and about the best values for them.
     pub fn after_removals(&self) -> (Vec<Entry>, Vec<f64>) {
-        let mut values = self.entries.iter().map(|&entry| self.trial.factors[self.mode][entry]).collect_vec();
+        let mut values = self.entries.iter().map(|&entry| self.factor[entry]).collect_vec();
         let goes = |removed: usize, loss: f64| match self.criterion.wanted {
             Some(wanted) => self.edges() > wanted + removed,
             None => as_deviance(loss, self.criterion.fibres) < self.criterion.price(self.edges() - removed),

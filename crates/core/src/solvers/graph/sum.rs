@@ -6,13 +6,13 @@ use super::barrier::{Barrier, Spectral};
 use super::criterion::{Criterion, usable_independence};
 use super::moves::Moves;
 use super::neighbourhoods::Ranking;
-use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend};
+use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend, hessian_root};
 use super::selection::{by_cliques, dependence};
 use crate::linalg::{self, Matrix, per_mode};
 use crate::solvers::sparse::{Choice, Factors};
 use crate::solvers::teralasso::Problem;
 use crate::solvers::teralasso::hessian::Support;
-use crate::{Error, Grams, Job, Options, Part, PathPoint, Result, message};
+use crate::{Error, Grams, Job, Message, Options, Part, PathPoint, Result, message};
 
 /// The weights of the barrier, in turn. The first rounds are taken on the way down.
 const BARRIERS: [f64; 3] = [1.0, 0.1, 0.01];
@@ -61,9 +61,19 @@ struct Search<'a> {
     job: &'a Job,
 }
 
-/// Chooses the graph, and fits the model on it.
-pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Choice, Factors)> {
-    let (shape, problem) = (grams.shape(), &Problem::new(&grams.axes, 0, &grams.grams, grams.variance())?);
+/// Where a search begins.
+#[derive(Debug, Clone)]
+pub(crate) struct Outset {
+    pub first: Support,
+    pub criteria: Vec<Criterion>,
+    /// The pairs of each mode that get no edge, and what to say of them.
+    pub dependent: Vec<Vec<(usize, usize)>>,
+    pub note: Option<Message>,
+}
+
+/// `problem` is that of the Grams.
+pub(crate) fn outset(grams: &Grams, problem: &Problem, options: &Options, job: &Job) -> Result<Outset> {
+    let shape = grams.shape();
     let criteria = |shares: &[f64]| Criterion::of_modes(shape, grams.n, &grams.centring, shares, options);
     // The graphs that each Gram gives by itself are a start from which few rounds are needed.
     let rank = |(mode, criterion): (usize, &Criterion)| {
@@ -85,6 +95,13 @@ pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Cho
     let note =
         rankings.iter().enumerate().find_map(|(mode, ranking)| dependence(problem, mode, &ranking.dependent));
     let dependent = rankings.into_iter().map(|ranking| ranking.dependent).collect();
+    Ok(Outset { first, criteria, dependent, note })
+}
+
+/// Chooses the graph, and fits the model on it.
+pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Choice, Factors)> {
+    let (shape, problem) = (grams.shape(), &Problem::new(&grams.axes, 0, &grams.grams, grams.variance())?);
+    let Outset { first, criteria, dependent, note } = outset(grams, problem, options, job)?;
     let values = criteria[0].all_fibres() * shape.sizes()[0] as f64;
     let ending = if criteria[0].wanted.is_some() { Ending::Wanted } else { Ending::Score };
     let mut search = Search { problem, criteria, values, dependent, iterations: 0, effort: 0.0, ending, job };
@@ -277,10 +294,12 @@ impl Search<'_> {
         let _lease = self.job.require(Moves::bytes(&at.graph), || "the search for a graph".into())?;
         Ok(per_mode(&counts, |mode| {
             let (entries, criterion) = (&at.graph.entries[mode][..], &self.criteria[mode]);
-            find(
-                Moves { trial: &at.trial, mode, multiplier: &hessian.multipliers[mode], entries, criterion },
-                mode,
-            )
+            let (Trial { factors, gradient, curvature, .. }, multiplier) =
+                (&at.trial, &hessian.multipliers[mode]);
+            let root = &|entries: &[_]| hessian_root(&curvature.sandwiches(mode, multiplier), entries);
+            let (factor, vectors, gradient) =
+                (&factors[mode], &curvature.eigen[mode].vectors, &gradient[mode]);
+            find(Moves { factor, vectors, gradient, multiplier, root, entries, criterion }, mode)
         }))
     }
 

@@ -3,7 +3,7 @@
 mod family;
 mod penalty;
 
-pub(crate) use self::family::{Family, Solved, unit_penalties};
+pub(crate) use self::family::{Family, Penalised, Solved, unit_penalties};
 pub(crate) use self::penalty::{Choice, near, reachable};
 use crate::{GramAccumulator, Grams, Job, Matrix, Options, Penalty, Result, Shape};
 

@@ -12,7 +12,7 @@ const MCP: f64 = 3.0;
 /// The next weights will move a solution again, so it is found only to this share of the residual.
 const STEP_ACCURACY: f64 = 0.1;
 /// The first lasso is solved this far, so that the stationary point does not depend on the solver's route.
-const FIRST_ACCURACY: f64 = 1e-4;
+pub(crate) const FIRST_ACCURACY: f64 = 1e-4;
 
 impl Penalty {
     /// The derivative at an entry of this size.
@@ -27,7 +27,7 @@ impl Penalty {
     }
 }
 
-fn unbounded(penalty: Penalty) -> Error {
+pub(crate) fn unbounded(penalty: Penalty) -> Error {
     Error::NoEstimate(message![
         "no estimate was found: ", Part::set("penalty", penalty.name()), " leaves large edges free to grow without end \
         where samples are few, indices depend on each other, or their units differ";

@@ -160,7 +160,7 @@ impl<'a> Hessian<'a> {
     }
 
     /// The lower triangle of the Hessian on a support, plus σ_k times the identity, as a dense matrix.
-    fn assemble(&self, support: &Support, sigma: &[f64]) -> Matrix {
+    pub fn assemble(&self, support: &Support, sigma: &[f64]) -> Matrix {
         let (counts, terms) = (support.counts(), self.terms(1e-13));
         let starts =
             counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect_vec();

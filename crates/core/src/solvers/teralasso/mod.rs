@@ -14,7 +14,7 @@
 
 mod admm;
 mod columns;
-mod concave;
+pub(crate) mod concave;
 pub(crate) mod hessian;
 mod newton;
 mod problem;
@@ -26,7 +26,7 @@ mod tests;
 use admm::Admm;
 use itertools::Itertools;
 use newton::Solver;
-pub(crate) use problem::{Point, Problem};
+pub(crate) use problem::{FORBIDDEN, Point, Problem, least_subgradient};
 pub(crate) use smooth::split;
 
 use crate::linalg::{self, Eigen, Matrix};

@@ -11,7 +11,7 @@ use crate::model::spectrum::Spectrum;
 use crate::{Axes, Part, Result, ensure};
 
 /// A penalty that no gradient reaches.
-pub(super) const FORBIDDEN: f64 = 1e30;
+pub(crate) const FORBIDDEN: f64 = 1e30;
 
 /// The objective over p: −mean log eig(Ω) + Σ_k (⟨S_k, Ψ_k⟩ + ⟨R_k, |Ψ_k|⟩) / d_k.
 #[derive(Debug, Clone)]
@@ -62,6 +62,11 @@ impl Problem {
         let correlations =
             linalg::scaled(gram, &deviations.iter().map(|deviation| deviation.recip()).collect_vec());
         Ok((Self::new(axes, mode, &[correlations], 1.0)?, deviations))
+    }
+
+    /// Fails if an index is constant.
+    pub fn check_variances(grams: &crate::Grams) -> Result<()> {
+        grams.grams.iter().enumerate().try_for_each(|(mode, gram)| check_variances(&grams.axes, mode, gram))
     }
 
     pub fn grams(&self) -> &[Matrix] {
@@ -234,6 +239,6 @@ pub(super) fn soft_threshold(x: f64, threshold: f64) -> f64 {
 }
 
 /// The subgradient of g x + ρ |x| that is nearest zero.
-pub(super) fn least_subgradient(x: f64, g: f64, rho: f64) -> f64 {
+pub(crate) fn least_subgradient(x: f64, g: f64, rho: f64) -> f64 {
     if x == 0.0 { soft_threshold(g, rho) } else { g + rho.copysign(x) }
 }
