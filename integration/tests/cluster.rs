@@ -339,7 +339,7 @@ fn the_functions_run_in_an_embedders_cluster() {
     for (name, path) in [("trials", &trials), ("stock", &stock)] {
         rows(&local, &format!("CREATE VIEW {name} AS SELECT * FROM '{}'", path.display()));
     }
-    rows(&theirs, "SET distributed.file_scan_config_bytes_per_partition = 1000");
+    rows(&theirs, "SET distributed.file_scan_config_bytes_per_partition = 100");
     rows(&theirs, &format!("CREATE EXTERNAL TABLE stock STORED AS PARQUET LOCATION '{}/'", stock.display()));
     for sql in [
         "SELECT site, round(flip_flop(x, {tol: 1e-10})['precision'][1][2], 6) FROM trials GROUP BY site ORDER BY site",

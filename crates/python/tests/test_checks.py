@@ -5,7 +5,10 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import kronfusion
 
-CANNOT_APPLY = {}
+CANNOT_APPLY = {
+    "check_n_features_in_after_fitting": "samples of another shape are refused, but in terms of shapes, not features",
+    "check_estimators_empty_data_messages": "an empty mode is refused, but in terms of shapes, not features",
+}
 
 
 @pytest.mark.filterwarnings("ignore")

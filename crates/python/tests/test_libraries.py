@@ -97,10 +97,10 @@ def test_anndata_sparse_matrices_and_their_exports():
 
 
 def test_arrays_on_disk_are_read_in_blocks():
-    x = draw((20, 30), 16000).astype(np.float32)
+    x = draw((40, 30), 8000).astype(np.float32)
     expected = FlipFlop().fit(x)
     np.save("x.npy", x)
-    stored = zarr.create_array("x.zarr", shape=x.shape, chunks=(700, 20, 30), dtype="f4")
+    stored = zarr.create_array("x.zarr", shape=x.shape, chunks=(700, 40, 30), dtype="f4")
     stored[:] = x
     with h5py.File("x.h5", "w") as file:
         lazy = xarray.DataArray(dask.array.from_array(x, (900, 10, 30)))

@@ -10,7 +10,7 @@ use crate::scalar::{Spec, Takes, result};
 
 const DOC: Doc = Doc {
     syntax: "kl_divergence(a, b)",
-    description: "The Kullback–Leibler divergence KL(a ‖ b) between two models of one shape and either \
+    description: "The Kullback–Leibler divergence KL(a ‖ b) between two models of one shape and any \
                   kind, means included.",
     example: "SELECT kl_divergence(flip_flop(x), teralasso(x)) FROM trials",
 };

@@ -14,7 +14,7 @@ use crate::scalar::{Call, Spec, Takes, result};
 const DOC: Doc = Doc {
     syntax: "relative_error(estimate, truth, 'frobenius' or 'operator')",
     description: "The error of an estimate A of the truth B, both of one kind: ‖I − B^−½ A B^−½‖ for \
-                  product models and matrices, and ‖A − B‖ / ‖B‖ for sum models.",
+                  product models and matrices, and ‖A − B‖ / ‖B‖ for the Kronecker sums of the other kinds.",
     example: "SELECT relative_error(gemini(x), flip_flop(x), 'operator') FROM trials",
 };
 

@@ -61,7 +61,7 @@ fn newer_versions_and_contradictions_are_refused() {
         Fit::to_array(&[Some(teralasso(&grams(None), &Options::default(), &Job::default()).unwrap())]);
     let cases = [
         ("version", i64::array(vec![Some(3)]), "upgrade kronfusion"),
-        ("kind", String::array(vec![Some("ratio".into())]), "'product' or 'sum'"),
+        ("kind", String::array(vec![Some("ratio".into())]), "'product', 'sum' or 'sylvester'"),
         ("precision", Vec::array(vec![Some(vec![vec![1.0; 4]])]), "precision does not fit"),
     ];
     for (name, member, cause) in cases {

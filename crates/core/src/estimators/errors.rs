@@ -19,7 +19,6 @@ impl Fitting {
             n: self.fit.n,
             observed: 1.0 - self.fit.missing_cells.unwrap_or(0) as f64 / cells,
             census: Arc::clone(&self.census),
-            sketch: self.sketch.clone(),
             scans: self.scans.clone(),
             job: self.job.clone(),
         }

@@ -8,7 +8,7 @@ use crate::solvers::flip_flop::Sampled;
 use crate::units::Census;
 use crate::{
     Accumulator, Axes, Centring, Error, Fit, Gaps, Grams, Job, Kind, Lease, Message, Model, Options, Part,
-    Result, Samples, bail, kernel, linalg, message,
+    Result, bail, kernel, linalg, message,
 };
 
 /// One group of samples on its way to a result.
@@ -22,8 +22,6 @@ pub(crate) struct Fitting {
     /// The account so far, which has no model yet.
     pub fit: Fit,
     pub(super) census: Arc<Census>,
-    /// What the first pass has kept to measure errors by, and whether they are wanted.
-    pub(super) sketch: Vec<Samples>,
     pub(super) wants_errors: bool,
     /// The mean variance of the cells.
     pub(super) variance: f64,
@@ -63,7 +61,6 @@ impl Fitting {
             start,
             fit,
             census,
-            sketch: Vec::new(),
             wants_errors: true,
             variance: 0.0,
             estimate: estimate.clone(),
@@ -124,7 +121,10 @@ impl Fitting {
         self.describe(sampled.n, &sampled.centring);
         extremes.check(self.axes(), sampled.n, &sampled.kept.centre, variance)?;
         self.note_index_means(&sampled.index_means, variance);
-        (self.variance, self.sketch) = (variance, std::mem::take(&mut sampled.sketch));
+        self.variance = variance;
+        if !sampled.sketch.is_empty() {
+            self.scans.sketch.get_or_init(|| std::mem::take(&mut sampled.sketch));
+        }
         if sampled.digest.is_none() {
             self.scans = self.scans.holding(&sampled.kept.batches, &self.job);
         }

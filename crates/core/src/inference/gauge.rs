@@ -19,8 +19,6 @@ pub(crate) struct Gauge {
     /// The share of the cells that are not missing.
     pub observed: f64,
     pub census: Arc<Census>,
-    /// Empty unless the first pass has made a [`Sketch`].
-    pub sketch: Vec<Samples>,
     pub scans: Scans,
     pub job: Job,
 }
@@ -67,10 +65,11 @@ impl Gauge {
 
     /// A random share of the samples, in a random order, that is the same whatever the order of the rows.
     pub async fn sketch(&self) -> Result<Vec<Samples>> {
-        if !self.sketch.is_empty() {
-            return Ok(self.sketch.clone());
+        if let Some(known) = self.scans.sketch.get() {
+            return Ok(known.clone());
         }
-        Ok(self.scans.run::<Sketch>(&self.axes, !self.scans.is_held()).await?.batches())
+        let made = self.scans.run::<Sketch>(&self.axes, (!self.scans.is_held(), self.n)).await?;
+        Ok(self.scans.sketch.get_or_init(|| made.batches()).clone())
     }
 
     /// As many folds as are useful and cheap to hold.
@@ -148,7 +147,7 @@ impl Gauge {
 
     async fn between_samples(&self, model: Arc<Model>, all: u64) -> Result<Vec<f64>> {
         let is_small = self.n <= Sketch::size(model.shape()) as u64;
-        let scans = match is_small && self.sketch.is_empty() || !is_small && self.n <= all {
+        let scans = match is_small && self.scans.sketch.get().is_none() || !is_small && self.n <= all {
             true => self.scans.clone(),
             false => self.scans.holding(&self.sketch().await?, &self.job),
         };

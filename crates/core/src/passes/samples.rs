@@ -29,7 +29,7 @@ pub(crate) struct SampleAccumulator {
     moments: Option<MomentAccumulator>,
     /// Of the samples in `moments`.
     digest: Digest,
-    /// Of the same, for as long as memory is granted.
+    /// Of the same, for as long as memory is granted and no further scan could collect it.
     sketch: Option<(Sketch, Lease)>,
 }
 
@@ -62,7 +62,7 @@ impl Pass for SampleAccumulator {
             most_kept,
             moments: None,
             digest: Digest::default(),
-            sketch: Some((Sketch::new(axes.shape(), true), job.lease())),
+            sketch: Some((Sketch::new(axes.shape(), (true, 1)), job.lease())),
         })
     }
 
@@ -126,6 +126,7 @@ impl SampleAccumulator {
         let moments = match self.moments.take() {
             Some(moments) => moments,
             None => {
+                self.sketch.take_if(|_| !scatter);
                 let mut moments = MomentAccumulator::new(&self.shape, scatter)?;
                 moments.push(self.reservoir.batches())?;
                 Vec::from(self.reservoir.batches()).iter().for_each(|samples| self.note(samples));

@@ -3,7 +3,7 @@
 //! An estimator is a state machine that stops at each pass. It is written as an `async fn`, so that the compiler
 //! makes the states and an iteration stays a loop. There is no runtime: the only thing to await is [`Scans::run`].
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use itertools::Itertools;
@@ -45,6 +45,8 @@ pub(crate) struct Scans {
     pub transform: Option<Arc<Transform>>,
     /// All the samples, transformed already, if the estimator holds them. Passes then need no driver.
     held: Option<(Arc<[Samples]>, Job)>,
+    /// A [`Sketch`](super::Sketch) of the samples, once some pass has made one on its way.
+    pub sketch: Arc<OnceLock<Vec<Samples>>>,
 }
 
 /// The result of steps that ask the driver for nothing.
@@ -79,7 +81,7 @@ impl Scans {
             batches.iter().map(|samples| view.apply(samples)).filter(|seen| !seen.is_empty()).collect()
         };
         let held = self.held.as_ref().map(|(batches, job)| (seen(batches), job.clone()));
-        Self { held, view: Some(view.into()), ..self.clone() }
+        Self { held, view: Some(view.into()), sketch: Arc::default(), ..self.clone() }
     }
 
     pub fn is_held(&self) -> bool {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
 use super::digest::Digest;
+use super::{Pass, Sketch};
 use crate::kernel::{Offset, Sums, Traversal};
 use crate::{Axes, Job, Matrix, Result, Samples, Shape, ensure, wire};
 
@@ -20,6 +20,8 @@ pub(crate) struct TracesRequest {
     pub roots: Vec<Matrix>,
     /// How many of the samples that are furthest from the model to return.
     pub furthest: usize,
+    /// The number of all samples, if a [`Sketch`] of them is wanted too.
+    pub sketch_of: Option<u64>,
 }
 
 /// Whitens each sample, and adds up its fibres.
@@ -33,6 +35,7 @@ pub(crate) struct TraceAccumulator {
     wanted: usize,
     /// With their squared distances, furthest first.
     furthest: Vec<(f64, Samples)>,
+    sketch: Option<Sketch>,
 }
 
 /// The partial traces of some samples.
@@ -42,7 +45,7 @@ pub(crate) struct TraceState {
     pub digest: Digest,
     #[serde(with = "wire::matrices")]
     pub traces: Vec<Matrix>,
-    /// The squared distance of each sample that comes with them, furthest first.
+    /// The squared distance of each sample that comes with them, furthest first. Any further batches are a sketch.
     pub distances: Vec<f64>,
 }
 
@@ -62,7 +65,7 @@ impl Pass for TraceAccumulator {
     type State = TraceState;
 
     fn open(axes: &Axes, request: &TracesRequest, _: &Job) -> Result<Self> {
-        let (shape, TracesRequest { mean, roots, furthest }) = (axes.shape(), request);
+        let (shape, TracesRequest { mean, roots, furthest, sketch_of }) = (axes.shape(), request);
         let fits = roots.iter().map(Matrix::shape).eq(shape.sizes().iter().map(|&d| (d, d)));
         ensure!(
             fits && [1, shape.cells()].contains(&mean.len()),
@@ -77,6 +80,7 @@ impl Pass for TraceAccumulator {
             digest: Digest::default(),
             wanted: *furthest,
             furthest: Vec::new(),
+            sketch: sketch_of.map(|n| Sketch::new(shape, (true, n))),
         })
     }
 
@@ -89,7 +93,9 @@ impl Pass for TraceAccumulator {
 
     fn push(&mut self, samples: &Samples) -> Result<()> {
         self.n += samples.len() as u64;
-        self.digest.add(Digest::of(samples));
+        let origins = samples.origins();
+        self.digest.add(Digest::of_origins(&origins));
+        self.sketch.iter_mut().for_each(|sketch| sketch.offer(samples, &origins));
         self.sums.norms = (self.wanted > 0).then(Vec::new);
         self.traversal.stream(std::slice::from_ref(samples), Offset::of(&self.mean), &mut self.sums);
         for (row, distance) in self.sums.norms.take().into_iter().flatten().enumerate() {
@@ -100,11 +106,14 @@ impl Pass for TraceAccumulator {
 
     fn state(self) -> Result<(TraceState, Vec<Samples>)> {
         let traces = self.sums.grams(self.traversal.shape(), self.n.max(1) as f64);
-        let (distances, samples) = self.furthest.into_iter().unzip();
+        let (distances, mut samples): (_, Vec<_>) = self.furthest.into_iter().unzip();
+        samples.extend(self.sketch.iter().flat_map(Sketch::batches));
         Ok((TraceState { n: self.n, digest: self.digest, traces, distances }, samples))
     }
 
-    fn merge(&mut self, part: TraceState, samples: Vec<Samples>) -> Result<()> {
+    fn merge(&mut self, part: TraceState, mut samples: Vec<Samples>) -> Result<()> {
+        let sketched = samples.split_off(part.distances.len().min(samples.len()));
+        self.sketch.iter_mut().try_for_each(|sketch| sketch.merge((), sketched.clone()))?;
         let shape = self.traversal.shape();
         for (mode, (sums, trace)) in self.sums.modes.iter_mut().flatten().zip(&part.traces).enumerate() {
             sums.add_moments(trace, &[], part.n as f64 * shape.fibres(mode) as f64);
@@ -120,6 +129,6 @@ impl Pass for TraceAccumulator {
 
     fn bytes(&self) -> usize {
         let samples: usize = self.furthest.iter().map(|(_, sample)| sample.bytes().len()).sum();
-        2 * size_of::<f64>() * self.traversal.shape().factor_entries() + samples
+        2 * size_of::<f64>() * self.traversal.shape().factor_entries() + samples + self.sketch.as_ref().map_or(0, Sketch::bytes)
     }
 }

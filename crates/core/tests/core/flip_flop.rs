@@ -108,8 +108,9 @@ fn the_route_to_the_estimate_does_not_change_it() {
                 fit.converged && fit.model().unwrap().thompson(whole.model().unwrap()).unwrap() < 1e-4,
                 "{sizes:?} in {budget}"
             );
+            // With no memory at all, the errors take a scan of their own.
             assert_eq!(
-                fit.passes > 1,
+                fit.passes > 1 + u64::from(budget == 0),
                 data.shape.cells() > 1024 && budget < 1 << 30,
                 "{sizes:?} in {budget}"
             );
@@ -212,7 +213,7 @@ fn input_without_a_unique_estimate_is_refused_until_it_is_shrunk() {
         let problem =
             fit_in_parts(Method::FlipFlop, &samples, &Options::default(), 3, 7, 1 << 30).model.unwrap_err();
         assert!(
-            problem.contains(cause) && problem.contains("shrinkage") && problem.contains("tlasso"),
+            problem.contains(cause) && problem.contains("shrinkage") && problem.contains(if cause.contains("index") { "omit" } else { "tlasso" }),
             "{problem}"
         );
         assert!(fit(&samples, json!({"shrinkage": 0.1})).converged, "{cause}");

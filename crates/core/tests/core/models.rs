@@ -64,7 +64,8 @@ proptest! {
             let [frobenius, operator] = norms(ratios.iter().map(|ratio| ratio.ln()).collect());
             prop_assert!(close(a.fisher_rao(&b).unwrap(), frobenius / 2f64.sqrt()) && close(a.thompson(&b).unwrap(), operator));
             prop_assert!(errors.into_iter().zip(norms(ratios.iter().map(|ratio| ratio - 1.0).collect())).all(|(a, b)| close(a.unwrap(), b)));
-        } else if kinds == (Kind::Sum, Kind::Sum) {
+        } else if kinds.0 == kinds.1 {
+            let [dense_a, dense_b] = [dense_a, dense_b].map(|dense| power(&dense, if kinds.0 == Kind::Sum { 1.0 } else { 0.5 }));
             let expected = norms(eigenvalues(&(&dense_a - &dense_b))).into_iter().zip(norms(eigenvalues(&dense_b)));
             prop_assert!(errors.into_iter().zip(expected).all(|(found, (error, size))| close(found.unwrap(), error / size)));
         } else {

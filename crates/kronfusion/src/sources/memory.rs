@@ -85,7 +85,8 @@ impl Memory {
         let fields = stored.fields().iter().map(settle).collect_vec();
         let convert = |(stored, wanted): (&FieldRef, &FieldRef)| Conversion::new(stored, wanted).or_fail();
         let conversions: Vec<_> = stored.fields().iter().zip(&fields).map(convert).try_collect()?;
-        let schema = Arc::new(Schema::new_with_metadata(fields, stored.metadata().clone()));
+        // Some of DataFusion's rules lose a table's own metadata, such as that of pandas, and then fail its check.
+        let schema = Arc::new(Schema::new(fields));
         Ok(Self::new(name, schema, kept.chunks(), kept.bytes / kept.len().max(1), move |rows| {
             let batch = kept.read(rows)?;
             let convert = |(values, conversion): (&ArrayRef, &Option<Conversion>)| match conversion {

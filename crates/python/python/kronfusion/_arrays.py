@@ -124,13 +124,19 @@ def _block(values: Any, start: int, stop: int) -> Any:
 
 def _numbers(x: NDArray[Any], kind: str) -> NDArray[Any]:
     """Only what Arrow has no view of is copied: booleans, masks, reversed or swapped bytes."""
+    if x.dtype.kind == "O" and x.ndim:
+        x = x.astype(np.float64)
+    if x.dtype.kind == "c":
+        raise ValueError("Complex data not supported; pass real numbers, such as the real and imaginary parts as a mode")
     if x.dtype.kind not in "biuf":
         raise ValueError(
             f"this {kind} has cells of type {x.dtype}; samples are an array of real numbers, "
             "an Arrow table or stream, or paths"
         )
     if x.ndim < 2:
-        raise ValueError(f"an array of samples has shape (n, d_1, …, d_L), not {x.shape}; for one sample, pass x[None]")
+        raise ValueError(
+            f"an array of samples has shape (n, d_1, …, d_L), not {x.shape}. Reshape your data: one sample is x[None]"
+        )
     if isinstance(x, np.ma.MaskedArray):
         x = np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
     dtype = np.dtype(np.uint8 if x.dtype.kind == "b" else f"{x.dtype.kind}{min(x.itemsize, 8)}")

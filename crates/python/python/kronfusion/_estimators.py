@@ -150,9 +150,23 @@ class Gemini(_Sparse):
 
     _method = "gemini"
 
-    @classmethod
-    def _get_param_names(cls) -> list[str]:
-        return [name for name in super()._get_param_names() if name != "tails"]
+    def __init__(
+        self,
+        rho: float | Sequence[float] | None = None,
+        *,
+        n_edges: int | Sequence[int] | None = None,
+        penalty: Literal["count", "lasso", "scad", "mcp"] | None = None,
+        mean: Mean = None,
+        missing: Literal["error", "drop"] | None = "error",
+        missing_value: float | None = None,
+        transform: Transform = None,
+        tol: float = 1e-6,
+        max_iterations: int | None = None,
+        flatten: bool = False,
+    ) -> None:
+        self.rho, self.n_edges, self.mean, self.missing = rho, n_edges, mean, missing
+        self.penalty, self.tol, self.max_iterations = penalty, tol, max_iterations
+        self.missing_value, self._transform, self.flatten = missing_value, transform, flatten
 
 
 class Tlasso(_Sparse):

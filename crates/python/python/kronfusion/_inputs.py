@@ -139,7 +139,9 @@ class Prepared:
 
 
 def is_table(samples: object) -> bool:
-    return hasattr(samples, "__arrow_c_stream__") or isinstance(samples, pa.Array) or bool(_paths(samples))
+    # An xarray exports Arrow too, as a long table.
+    exports_rows = hasattr(samples, "__arrow_c_stream__") and not hasattr(samples, "coords")
+    return exports_rows or isinstance(samples, pa.Array) or bool(_paths(samples))
 
 
 def _paths(samples: object) -> list[str]:

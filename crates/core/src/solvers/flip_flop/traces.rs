@@ -108,9 +108,10 @@ impl Scanned {
     }
 
     async fn scan(&mut self, roots: &[Matrix]) -> Result<Vec<Matrix>> {
+        let sketch_of = self.scans.sketch.get().is_none().then_some(self.n);
         let request =
-            TracesRequest { mean: self.centre.to_vec(), roots: roots.to_vec(), furthest: self.wanted };
-        let (scan, furthest) = self.scans.run::<TraceAccumulator>(&self.axes, request).await?.state()?;
+            TracesRequest { mean: self.centre.to_vec(), roots: roots.to_vec(), furthest: self.wanted, sketch_of };
+        let (scan, mut furthest) = self.scans.run::<TraceAccumulator>(&self.axes, request).await?.state()?;
         ensure!(
             (scan.n, scan.digest) == (self.n, self.digest),
             Input,
@@ -119,6 +120,7 @@ impl Scanned {
                 "store the rows in a file first, or raise ", Part::setting("memory_limit")
             ]
         );
+        self.scans.sketch.get_or_init(|| furthest.split_off(scan.distances.len()));
         self.furthest = scan.distances.into_iter().zip(furthest).collect();
         Ok(scan.traces)
     }
