@@ -8,11 +8,12 @@ use faer::linalg::evd::{
 };
 use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::linalg::{cholesky::llt, triangular_inverse, triangular_solve};
+use faer::traits::RealField;
 use faer::{Accum, Col, ColMut, Mat, MatMut, MatRef, Par};
 use itertools::Itertools;
 use rayon::prelude::*;
 
-use crate::kernel::{axpy, dot, worth_threads};
+use crate::kernel::{Working, axpy, dot, worth_threads};
 use crate::{Error, Result};
 
 /// A dense matrix of `f64`.
@@ -238,13 +239,18 @@ pub(crate) struct Eigen {
 impl Eigen {
     /// Decomposes each diagonal block on its own, which is quicker and keeps their scales apart.
     pub fn of(matrix: &Matrix) -> Result<Self> {
+        Self::of_in::<f64>(matrix)
+    }
+
+    /// The same to the accuracy of a narrower type.
+    pub fn of_in<W: Working + RealField>(matrix: &Matrix) -> Result<Self> {
         let (d, blocks) = (matrix.nrows(), components(matrix.nrows(), |i, j| matrix[(i, j)] != 0.0));
         if blocks.len() == 1 {
-            return Self::of_block(matrix);
+            return Self::of_block::<W>(matrix);
         }
         let mut whole = Self { values: diagonal(matrix), vectors: Mat::identity(d, d) };
         for members in blocks.iter().filter(|members| members.len() > 1) {
-            let block = Self::of_block(&submatrix(matrix, members))?;
+            let block = Self::of_block::<W>(&submatrix(matrix, members))?;
             for (j, &column) in members.iter().enumerate() {
                 whole.values[column] = block.values[j];
                 let out = whole.vectors.col_as_slice_mut(column);
@@ -254,7 +260,7 @@ impl Eigen {
         Ok(whole)
     }
 
-    fn of_block(matrix: &Matrix) -> Result<Self> {
+    fn of_block<W: Working + RealField>(matrix: &Matrix) -> Result<Self> {
         let d = matrix.nrows();
         let failed =
             || Error::NoEstimate("an eigendecomposition failed, as the numbers are out of range".into());
@@ -266,12 +272,14 @@ impl Eigen {
         if d == 1 {
             return Ok(Self { values: diagonal(matrix), vectors: Mat::identity(1, 1) });
         }
-        let matrix = faer::Scale(scale.recip()) * matrix;
+        let (unit, widened) =
+            (scale.recip(), |matrix: Mat<W>| faer::zip!(&matrix).map(|faer::unzip!(x)| x.widen()));
+        let matrix = faer::zip!(matrix).map(|faer::unzip!(x)| W::narrow(unit * x));
         let threads = threads_for(d.pow(3));
-        let params = SelfAdjointEvdParams { recursion_threshold: 32, ..faer::Auto::<f64>::auto() }.into();
+        let params = SelfAdjointEvdParams { recursion_threshold: 32, ..faer::Auto::<W>::auto() }.into();
         let mut buffer =
-            MemBuffer::new(self_adjoint_evd_scratch::<f64>(d, ComputeEigenvectors::Yes, threads, params));
-        let (mut values, mut vectors) = (Col::<f64>::zeros(d), Mat::zeros(d, d));
+            MemBuffer::new(self_adjoint_evd_scratch::<W>(d, ComputeEigenvectors::Yes, threads, params));
+        let (mut values, mut vectors) = (Col::<W>::zeros(d), Mat::zeros(d, d));
         let stack = MemStack::new(&mut buffer);
         self_adjoint_evd(
             matrix.as_ref(),
@@ -282,7 +290,10 @@ impl Eigen {
             params,
         )
         .map_err(|_| failed())?;
-        Ok(Self { values: values.iter().map(|value| value * scale).collect(), vectors })
+        Ok(Self {
+            values: values.iter().map(|value| value.widen() * scale).collect(),
+            vectors: widened(vectors),
+        })
     }
 
     pub fn least(&self) -> f64 {

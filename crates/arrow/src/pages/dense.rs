@@ -166,9 +166,13 @@ fn decode<T: parquet::data_type::DataType>(
     reader: &mut ColumnReaderImpl<T>,
     count: usize,
 ) -> Result<Vec<T::T>> {
+    /// The reader zeroes what it is about to fill, which for so few values is done in the first cache.
+    const AT_ONCE: usize = 4096;
     let mut values = Vec::new();
     values.try_reserve_exact(count).map_err(|error| ParquetError::General(error.to_string()))?;
-    reader.read_records(count, None, None, &mut values)?;
+    for done in (0..count).step_by(AT_ONCE) {
+        reader.read_records(AT_ONCE.min(count - done), None, None, &mut values)?;
+    }
     if values.len() < count {
         return Err(ParquetError::EOF("a page has fewer values than its levels say".into()).into());
     }

@@ -1,8 +1,9 @@
 //! Kernels that treat each cell on its own. They are plain loops, compiled once per instruction set.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 use pulp::{Arch, Simd, WithSimd};
 
+use super::Working;
 use crate::Width;
 
 /// `f32` or `f64`.
@@ -40,7 +41,7 @@ real!(f64, F64);
 /// Evaluates an expression with the best vector instructions of this machine enabled.
 macro_rules! vectorised {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::kernel::dispatch(
             #[inline(always)]
             || $body,
         )
@@ -48,26 +49,14 @@ macro_rules! vectorised {
 }
 pub(crate) use vectorised;
 
-pub(crate) fn all_finite<T: Real>(values: &[T]) -> bool {
-    vectorised!(values.iter().fold(true, |all, value| all & value.finite()))
+/// Its bound makes a closure `FnOnce` alone. Any other is called through a shim, which may be left out of line.
+#[inline(always)]
+pub(crate) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    Arch::new().dispatch(body)
 }
 
-/// The least and the greatest of some values, unless there are none or one is not finite.
-pub(crate) fn range<T: Real>(values: &[T]) -> Option<[T; 2]> {
-    /// Enough for two of the widest vectors of `f32`.
-    const LANES: usize = 32;
-    let (first, (groups, rest)) = (*values.first()?, values.as_chunks::<LANES>());
-    let (mut low, mut high) = ([first; LANES], [first; LANES]);
-    vectorised!(for group in groups {
-        for lane in 0..LANES {
-            low[lane] = if group[lane] < low[lane] { group[lane] } else { low[lane] };
-            high[lane] = if group[lane] > high[lane] { group[lane] } else { high[lane] };
-        }
-    });
-    let least = low.iter().chain(rest).fold(first, |least, &x| if x < least { x } else { least });
-    let greatest =
-        high.iter().chain(rest).fold(first, |greatest, &x| if x > greatest { x } else { greatest });
-    all_finite(values).then_some([least, greatest])
+pub(crate) fn all_finite<T: Real>(values: &[T]) -> bool {
+    vectorised!(values.iter().fold(true, |all, value| all & value.finite()))
 }
 
 /// Adds each sample less `mean`, times its weight, to `sums`. The mean has one value, or one for each cell.
@@ -82,30 +71,39 @@ pub(crate) fn add_weighted<T: Real>(values: &[T], mean: &[f64], weights: &[f64],
 }
 
 /// y += a x, over the shorter of the two.
-pub(crate) fn axpy(a: f64, x: &[f64], y: &mut [f64]) {
-    vectorised!(y.iter_mut().zip(x).for_each(|(y, x)| *y += a * x));
+pub(crate) fn axpy<W: Working>(a: W, x: &[W], y: &mut [W]) {
+    vectorised!(y.iter_mut().zip(x).for_each(|(y, &x)| *y += a * x));
 }
 
 /// The dot product of two slices of one length.
-pub(crate) fn dot(x: &[f64], y: &[f64]) -> f64 {
-    struct Dot<'a>(&'a [f64], &'a [f64]);
-    impl WithSimd for Dot<'_> {
+pub(crate) fn dot<W: Working>(x: &[W], y: &[W]) -> f64 {
+    struct Dot<'a, W>(&'a [W], &'a [W]);
+    impl<W: Working> WithSimd for Dot<'_, W> {
         type Output = f64;
 
         #[inline(always)]
         fn with_simd<S: Simd>(self, simd: S) -> f64 {
-            let whole = self.0.len() / (4 * S::F64_LANES) * 4;
-            let (x, y) = (&S::as_simd_f64s(self.0).0[..whole], &S::as_simd_f64s(self.1).0[..whole]);
-            let mut sums = [simd.splat_f64s(0.0); 4];
-            for (x, y) in x.chunks_exact(4).zip(y.chunks_exact(4)) {
+            let (lanes, mut sums) = (W::lanes::<S>(), [W::splat(simd, W::default()); 4]);
+            let (x, y) = (self.0.chunks_exact(4 * lanes), self.1[..self.0.len()].chunks_exact(4 * lanes));
+            let (x_rest, y_rest) = (x.remainder().chunks_exact(lanes), y.remainder().chunks_exact(lanes));
+            let last: f64 =
+                x_rest.remainder().iter().zip(y_rest.remainder()).map(|(&x, &y)| (x * y).widen()).sum();
+            for (x, y) in x.zip(y) {
+                let (x, y): ([W::Vector<S>; 4], [_; 4]) =
+                    (pod_read_unaligned(cast_slice(x)), pod_read_unaligned(cast_slice(y)));
                 for k in 0..4 {
-                    sums[k] = simd.mul_add_e_f64s(x[k], y[k], sums[k]);
+                    sums[k] = W::mul_add(simd, x[k], y[k], sums[k]);
                 }
             }
-            let sum = simd.add_f64s(simd.add_f64s(sums[0], sums[1]), simd.add_f64s(sums[2], sums[3]));
-            let done = whole * S::F64_LANES;
-            simd.reduce_sum_f64s(sum)
-                + self.0[done..].iter().zip(&self.1[done..]).map(|(x, y)| x * y).sum::<f64>()
+            for (x, y) in x_rest.zip(y_rest) {
+                sums[0] = W::mul_add(
+                    simd,
+                    pod_read_unaligned(cast_slice(x)),
+                    pod_read_unaligned(cast_slice(y)),
+                    sums[0],
+                );
+            }
+            W::sum(simd, W::add(simd, W::add(simd, sums[0], sums[1]), W::add(simd, sums[2], sums[3]))) + last
         }
     }
     Arch::new().dispatch(Dot(x, y))
@@ -125,8 +123,8 @@ impl<'a> Offset<'a> {
     }
 }
 
-/// Widens whole samples into `out`, less the offset.
-pub(crate) fn centre<T: Real>(values: &[T], offset: Offset<'_>, out: &mut [f64]) {
+/// Copies whole samples into `out`, less the offset.
+pub(crate) fn centre<T: Real, W: Working>(values: &[T], offset: Offset<'_>, out: &mut [W]) {
     use rayon::prelude::*;
     const CHUNK: usize = 1 << 16;
 
@@ -150,7 +148,8 @@ pub(crate) fn centre<T: Real>(values: &[T], offset: Offset<'_>, out: &mut [f64])
         return;
     }
     vectorised!(match offset {
-        Offset::Level(level) => out.iter_mut().zip(values).for_each(|(out, x)| *out = x.widen() - level),
+        Offset::Level(level) =>
+            out.iter_mut().zip(values).for_each(|(out, x)| *out = W::narrow(x.widen() - level)),
         Offset::Cells(offsets) => {
             for (values, out) in values.chunks_exact(cells).zip(out.chunks_exact_mut(cells)) {
                 subtract(values, offsets, out);
@@ -160,8 +159,11 @@ pub(crate) fn centre<T: Real>(values: &[T], offset: Offset<'_>, out: &mut [f64])
 }
 
 #[inline(always)]
-fn subtract<T: Real>(values: &[T], offsets: &[f64], out: &mut [f64]) {
-    out.iter_mut().zip(values).zip(offsets).for_each(|((out, x), offset)| *out = x.widen() - offset);
+fn subtract<T: Real, W: Working>(values: &[T], offsets: &[f64], out: &mut [W]) {
+    out.iter_mut()
+        .zip(values)
+        .zip(offsets)
+        .for_each(|((out, x), offset)| *out = W::narrow(x.widen() - offset));
 }
 
 /// Widens whole samples into `out`, less the origin, and adds each cell to its sum.

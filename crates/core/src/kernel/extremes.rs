@@ -1,8 +1,10 @@
 //! The least and the greatest value, among which a code for "no data" such as −9999 shows.
 
+use bytemuck::{cast_slice, pod_read_unaligned};
+use pulp::{Arch, Simd, WithSimd};
 use serde::{Deserialize, Serialize};
 
-use super::cells::{Real, range as range_of, vectorised};
+use super::{Working, vectorised};
 
 /// The two ends of the range of some values. The low end is kept negated, so that both are maxima.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -39,11 +41,43 @@ impl End {
     }
 }
 
+/// The least and the greatest of some values, unless there are none or one is not finite.
+fn range_of<T: Working>(values: &[T]) -> Option<[T; 2]> {
+    struct Range<'a, T>(&'a [T]);
+    impl<T: Working> WithSimd for Range<'_, T> {
+        type Output = Option<[T; 2]>;
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
+            let (first, zero) = (*self.0.first()?, T::splat(simd, T::default()));
+            let (mut low, mut high, mut zeros) =
+                ([T::splat(simd, first); 2], [T::splat(simd, first); 2], [zero; 2]);
+            let pairs = self.0.chunks_exact(2 * T::lanes::<S>());
+            let (mut range, mut rest) = ([first; 2], pairs.remainder().iter());
+            for pair in pairs {
+                let pair: [T::Vector<S>; 2] = pod_read_unaligned(cast_slice(pair));
+                for k in 0..2 {
+                    (low[k], high[k]) = (T::min(simd, low[k], pair[k]), T::max(simd, high[k], pair[k]));
+                    // Zero times an infinity is a NaN.
+                    zeros[k] = T::mul_add(simd, zero, pair[k], zeros[k]);
+                }
+            }
+            let ends = [T::min(simd, low[0], low[1]), T::max(simd, high[0], high[1])];
+            for &x in cast_slice::<_, T>(&ends).iter().chain(rest.clone()) {
+                range = [if x < range[0] { x } else { range[0] }, if x > range[1] { x } else { range[1] }];
+            }
+            (T::sum(simd, T::add(simd, zeros[0], zeros[1])) == 0.0 && rest.all(|x| x.finite()))
+                .then_some(range)
+        }
+    }
+    Arch::new().dispatch(Range(values))
+}
+
 impl Extremes {
     /// Those of whole samples of `p` cells, or `None` if a value is not finite.
-    pub fn of<T: Real>(values: &[T], p: usize) -> Option<Self> {
+    pub fn of<T: Working>(values: &[T], p: usize) -> Option<Self> {
         /// Few runs of this length reach an end, and only those are looked at again, from the first-level cache.
-        const RUN: usize = 2048;
+        const RUN: usize = 4096;
         let mut extremes = Self::default();
         for (number, run) in values.chunks(RUN).enumerate() {
             let range = range_of(run)?;

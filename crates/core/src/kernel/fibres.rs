@@ -1,13 +1,14 @@
 //! What the arithmetic kernels work on.
 
-use pulp::Simd;
+use super::Ahead;
 
 /// Vectors of fibres. Index i of those that start at `at` is `vectors[at + i * stride]`.
-pub(super) struct Fibres<'a, S: Simd, A> {
-    pub vectors: &'a mut [S::f64s],
+pub(super) struct Fibres<'a, V, A> {
+    pub vectors: &'a mut [V],
     pub d: usize,
     pub stride: usize,
     pub starts: A,
+    pub ahead: &'a Ahead,
 }
 
 /// Where vectors of fibres start: so many side by side, or at listed places.
@@ -41,10 +42,10 @@ impl Starts for &[u32] {
     }
 }
 
-impl<S: Simd, A> Fibres<'_, S, A> {
+impl<V, A> Fibres<'_, V, A> {
     /// Index `first` and the next ones, by where a fibre starts. Having one length, they share a bounds check.
     #[inline(always)]
-    pub fn rows<const N: usize>(&self, first: usize) -> [&[S::f64s]; N] {
+    pub fn rows<const N: usize>(&self, first: usize) -> [&[V]; N] {
         let (length, mut rows) = (self.vectors.len() - (self.d - 1) * self.stride, [&self.vectors[..0]; N]);
         for (i, row) in rows.iter_mut().enumerate() {
             *row = &self.vectors[(first + i) * self.stride..][..length];

@@ -6,6 +6,7 @@ use faer::{Accum, Mat, MatMut, MatRef, Par};
 use pulp::Simd;
 
 use super::fibres::{Fibres, Starts};
+use super::working::{Working, has_many_registers};
 
 /// The mode size past which a panel leaves the second cache, and faer's blocked product is the faster.
 const LARGE: usize = 320;
@@ -14,7 +15,7 @@ const LARGE: usize = 320;
 #[derive(Debug, Clone)]
 pub(crate) struct FibreSums {
     d: usize,
-    /// Column-major, of which only the lower triangle is used.
+    /// Row-major, of which only the lower triangle is used.
     products: Vec<f64>,
     totals: Vec<f64>,
 }
@@ -36,7 +37,7 @@ impl FibreSums {
 
     /// `scale` Σ x xᵀ.
     pub fn gram(&self, scale: f64) -> Mat<f64> {
-        let mut gram = faer::Scale(scale) * MatRef::from_column_major_slice(&self.products, self.d, self.d);
+        let mut gram = faer::Scale(scale) * MatRef::from_row_major_slice(&self.products, self.d, self.d);
         crate::linalg::mirror(gram.as_mut());
         gram
     }
@@ -48,24 +49,28 @@ impl FibreSums {
 
     /// Adds `weight` times a mean outer product, and as many times a mean fibre where totals are kept.
     pub fn add_moments(&mut self, gram: &Mat<f64>, mean: &[f64], weight: f64) {
-        for (j, column) in self.products.chunks_mut(self.d).enumerate() {
-            super::axpy(weight, &gram.col_as_slice(j)[j..], &mut column[j..]);
+        for (i, row) in self.products.chunks_mut(self.d).enumerate() {
+            super::axpy(weight, &gram.col_as_slice(i)[..=i], row);
         }
         super::axpy(weight, mean, &mut self.totals);
     }
 
     #[inline(always)]
-    pub(super) fn update<S: Simd>(&mut self, simd: S, fibres: &Fibres<'_, S, impl Starts>) {
+    pub(super) fn update<S: Simd, W: Working>(
+        &mut self,
+        simd: S,
+        fibres: &Fibres<'_, W::Vector<S>, impl Starts>,
+    ) {
         for (i, total) in self.totals.iter_mut().enumerate() {
-            let ([row], mut sum) = (fibres.rows(i), [simd.splat_f64s(0.0); 2]);
+            let ([row], mut sum) = (fibres.rows(i), [W::splat(simd, W::default()); 2]);
             for vector in 0..fibres.starts.count() {
                 let at = fibres.starts.at(vector);
-                sum = [sum[1], simd.add_f64s(sum[0], row[at])];
+                sum = [sum[1], W::add(simd, sum[0], row[at])];
             }
-            *total += simd.reduce_sum_f64s(simd.add_f64s(sum[0], sum[1]));
+            *total += W::sum(simd, W::add(simd, sum[0], sum[1]));
         }
         let count = fibres.starts.count();
-        if self.d > LARGE && fibres.starts.at(count - 1) == count - 1 {
+        if self.d > LARGE && W::WIDTH == crate::Width::F64 && fibres.starts.at(count - 1) == count - 1 {
             let (values, lanes) = (bytemuck::cast_slice(fibres.vectors), S::F64_LANES);
             self.update_large(MatRef::from_row_major_slice_with_stride(
                 values,
@@ -73,48 +78,47 @@ impl FibreSums {
                 count * lanes,
                 fibres.stride * lanes,
             ));
-        } else if S::F64_LANES == 8 {
-            // AVX-512 has 32 registers.
-            self.update_tiled::<S, 6, 4>(simd, fibres);
+        } else if has_many_registers::<S>() {
+            self.update_tiled::<S, W, 6, 4>(simd, fibres);
         } else {
-            self.update_tiled::<S, 4, 3>(simd, fibres);
+            self.update_tiled::<S, W, 4, 3>(simd, fibres);
         }
     }
 
     fn update_large(&mut self, x: MatRef<'_, f64>) {
         use BlockStructure::{Rectangular, TriangularLower};
-        let lower = MatMut::from_column_major_slice_mut(&mut self.products, self.d, self.d);
+        let lower = MatMut::from_row_major_slice_mut(&mut self.products, self.d, self.d);
         matmul(lower, TriangularLower, Accum::Add, x, Rectangular, x.transpose(), Rectangular, 1.0, Par::Seq);
     }
 
     /// Covers the lower triangle with strips of `H` rows, each a diagonal tile and tiles of up to `C` columns.
     #[inline(always)]
-    fn update_tiled<S: Simd, const H: usize, const C: usize>(
+    fn update_tiled<S: Simd, W: Working, const H: usize, const C: usize>(
         &mut self,
         simd: S,
-        fibres: &Fibres<'_, S, impl Starts>,
+        fibres: &Fibres<'_, W::Vector<S>, impl Starts>,
     ) {
         // The rows left over go first, where a strip has no tile but the diagonal one.
         let short = self.d % H;
         match short {
-            1 => self.diagonal::<S, 1>(simd, fibres, 0),
-            2 => self.diagonal::<S, 2>(simd, fibres, 0),
-            3 => self.diagonal::<S, 3>(simd, fibres, 0),
-            4 => self.diagonal::<S, 4>(simd, fibres, 0),
-            5 => self.diagonal::<S, 5>(simd, fibres, 0),
+            1 => self.diagonal::<S, W, 1>(simd, fibres, 0),
+            2 => self.diagonal::<S, W, 2>(simd, fibres, 0),
+            3 => self.diagonal::<S, W, 3>(simd, fibres, 0),
+            4 => self.diagonal::<S, W, 4>(simd, fibres, 0),
+            5 => self.diagonal::<S, W, 5>(simd, fibres, 0),
             _ => {}
         }
         for i in (short..self.d).step_by(H) {
-            self.diagonal::<S, H>(simd, fibres, i);
+            self.diagonal::<S, W, H>(simd, fibres, i);
             let mut j = 0;
             while j < i {
                 // A lone column has too few independent sums to hide the latency of a multiply-add.
                 let columns = if i - j == C + 1 { C - 1 } else { C.min(i - j) };
                 match columns {
-                    1 => self.tile::<S, H, 1>(simd, fibres, i, j),
-                    2 => self.tile::<S, H, 2>(simd, fibres, i, j),
-                    3 => self.tile::<S, H, 3>(simd, fibres, i, j),
-                    _ => self.tile::<S, H, C>(simd, fibres, i, j),
+                    1 => self.tile::<S, W, H, 1>(simd, fibres, i, j),
+                    2 => self.tile::<S, W, H, 2>(simd, fibres, i, j),
+                    3 => self.tile::<S, W, H, 3>(simd, fibres, i, j),
+                    _ => self.tile::<S, W, H, C>(simd, fibres, i, j),
                 }
                 j += columns;
             }
@@ -122,48 +126,64 @@ impl FibreSums {
     }
 
     #[inline(always)]
-    fn diagonal<S: Simd, const H: usize>(&mut self, simd: S, fibres: &Fibres<'_, S, impl Starts>, i: usize) {
+    fn diagonal<S: Simd, W: Working, const H: usize>(
+        &mut self,
+        simd: S,
+        fibres: &Fibres<'_, W::Vector<S>, impl Starts>,
+        i: usize,
+    ) {
         let rows = fibres.rows::<H>(i);
-        let mut sums = [[simd.splat_f64s(0.0); H]; H];
+        fibres.ahead.fetch(fibres.starts.count() * H * H / 2);
+        let mut sums = [[W::splat(simd, W::default()); H]; H];
         for vector in 0..fibres.starts.count() {
             let at = fibres.starts.at(vector);
             for a in 0..H {
                 for b in 0..a + 1 {
-                    sums[a][b] = simd.mul_add_e_f64s(rows[a][at], rows[b][at], sums[a][b]);
+                    sums[a][b] = W::mul_add(simd, rows[a][at], rows[b][at], sums[a][b]);
                 }
             }
         }
-        for b in 0..H {
-            let out = &mut self.products[(i + b) * self.d + i..][..H];
-            for a in b..H {
-                out[a] += simd.reduce_sum_f64s(sums[a][b]);
-            }
+        for a in 0..H {
+            add_sums::<S, W>(simd, &sums[a][..=a], &mut self.products[(i + a) * self.d + i..]);
         }
     }
 
     #[inline(always)]
-    fn tile<S: Simd, const H: usize, const C: usize>(
+    fn tile<S: Simd, W: Working, const H: usize, const C: usize>(
         &mut self,
         simd: S,
-        fibres: &Fibres<'_, S, impl Starts>,
+        fibres: &Fibres<'_, W::Vector<S>, impl Starts>,
         i: usize,
         j: usize,
     ) {
         let (left, right) = (fibres.rows::<H>(i), fibres.rows::<C>(j));
-        let mut sums = [[simd.splat_f64s(0.0); C]; H];
+        fibres.ahead.fetch(fibres.starts.count() * H * C);
+        let mut sums = [[W::splat(simd, W::default()); C]; H];
         for vector in 0..fibres.starts.count() {
             let at = fibres.starts.at(vector);
             for a in 0..H {
                 for b in 0..C {
-                    sums[a][b] = simd.mul_add_e_f64s(left[a][at], right[b][at], sums[a][b]);
+                    sums[a][b] = W::mul_add(simd, left[a][at], right[b][at], sums[a][b]);
                 }
             }
         }
-        for b in 0..C {
-            let out = &mut self.products[(j + b) * self.d + i..][..H];
-            for a in 0..H {
-                out[a] += simd.reduce_sum_f64s(sums[a][b]);
-            }
+        for a in 0..H {
+            add_sums::<S, W>(simd, &sums[a], &mut self.products[(i + a) * self.d + j..]);
         }
+    }
+}
+
+/// Adds the sum of each vector to a value of `out`.
+#[inline(always)]
+fn add_sums<S: Simd, W: Working>(simd: S, vectors: &[W::Vector<S>], out: &mut [f64]) {
+    let (out, (quads, rest)) = (&mut out[..vectors.len()], vectors.as_chunks::<4>());
+    for (at, quad) in quads.iter().enumerate() {
+        let sums = W::sums(simd, *quad);
+        for k in 0..4 {
+            out[4 * at + k] += sums[k];
+        }
+    }
+    for k in 0..rest.len() {
+        out[4 * quads.len() + k] += W::sum(simd, rest[k]);
     }
 }

@@ -8,10 +8,15 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use itertools::Either;
 use pulp::Simd;
 
-use super::Fibres;
+use super::{Ahead, Fibres, Working};
 
-/// The most fibres in a panel. Anything from 128 to 512 is as fast.
-pub(super) const WIDTH: usize = 256;
+/// The most fibres of `f64` in a panel. Anything from 128 to 512 is as fast.
+const WIDTH: usize = 256;
+
+/// The most fibres of any type.
+pub(super) const fn width<W>() -> usize {
+    WIDTH * size_of::<f64>() / size_of::<W>()
+}
 
 /// One index of a mode, across the fibres of a panel. The extra cache line keeps rows in different cache sets.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -32,26 +37,30 @@ impl Row {
 
 /// The first `count` fibres of these rows.
 #[inline(always)]
-pub(super) fn fibres<S: Simd>(rows: &mut [Row], count: usize) -> Fibres<'_, S, usize> {
-    let (stride, starts) = (size_of::<Row>() / size_of::<S::f64s>(), count.div_ceil(S::F64_LANES));
-    Fibres { d: rows.len(), vectors: cast_slice_mut(rows), stride, starts }
+pub(super) fn fibres<'a, S: Simd, W: Working>(
+    rows: &'a mut [Row],
+    count: usize,
+    ahead: &'a Ahead,
+) -> Fibres<'a, W::Vector<S>, usize> {
+    let (stride, starts) = (size_of::<Row>() / size_of::<W::Vector<S>>(), count.div_ceil(W::lanes::<S>()));
+    Fibres { d: rows.len(), vectors: cast_slice_mut(rows), stride, starts, ahead }
 }
 
 /// A panel's worth of a block.
-pub(super) enum Piece<'a> {
+pub(super) enum Piece<'a, W> {
     /// Whole slabs of `d` runs of `stride` values, for a mode whose stride is narrower than a panel.
-    Slabs { values: &'a mut [f64], stride: usize },
+    Slabs { values: &'a mut [W], stride: usize },
     /// The same columns of each of the `d` runs of one slab.
-    Strip(Vec<&'a mut [f64]>),
+    Strip(Vec<&'a mut [W]>),
 }
 
 /// Cuts a block into disjoint pieces that cover the fibres of a mode.
-pub(super) fn pieces(block: &mut [f64], d: usize, stride: usize) -> impl Iterator<Item = Piece<'_>> {
-    if stride <= WIDTH {
-        let slabs = block.chunks_mut(WIDTH / stride * d * stride);
+pub(super) fn pieces<W>(block: &mut [W], d: usize, stride: usize) -> impl Iterator<Item = Piece<'_, W>> {
+    if stride <= width::<W>() {
+        let slabs = block.chunks_mut(width::<W>() / stride * d * stride);
         return Either::Left(slabs.map(move |values| Piece::Slabs { values, stride }));
     }
-    let columns = stride.div_ceil(stride.div_ceil(WIDTH)).next_multiple_of(8);
+    let columns = stride.div_ceil(stride.div_ceil(width::<W>())).next_multiple_of(64 / size_of::<W>());
     Either::Right(block.chunks_mut(d * stride).flat_map(move |slab| {
         let mut runs: Vec<_> = slab.chunks_mut(stride).map(|run| run.chunks_mut(columns)).collect();
         std::iter::from_fn(move || {
@@ -69,7 +78,12 @@ pub(super) struct Panel(Vec<Row>);
 impl Panel {
     /// Copies a piece in. Returns the rows and the number of fibres, whose last vector is filled with zeros.
     #[inline(always)]
-    pub fn gather<S: Simd>(&mut self, simd: S, piece: &Piece<'_>, d: usize) -> (&mut [Row], usize) {
+    pub fn gather<S: Simd, W: Working>(
+        &mut self,
+        simd: S,
+        piece: &Piece<'_, W>,
+        d: usize,
+    ) -> (&mut [Row], usize) {
         if self.0.len() < d {
             self.0.resize(d, Row::zeroed());
         }
@@ -97,10 +111,10 @@ impl Panel {
                 runs[0].len()
             }
         };
-        let padded = fibres.next_multiple_of(S::F64_LANES);
+        let padded = fibres.next_multiple_of(W::lanes::<S>());
         if padded > fibres {
             for row in rows.iter_mut() {
-                row.lanes_mut()[fibres..padded].fill(0.0);
+                row.lanes_mut()[fibres..padded].fill(W::default());
             }
         }
         (rows, fibres)
@@ -109,7 +123,7 @@ impl Panel {
 
 /// Copies the rows back to where [`Panel::gather`] took them from.
 #[inline(always)]
-pub(super) fn scatter<S: Simd>(simd: S, rows: &[Row], piece: &mut Piece<'_>) {
+pub(super) fn scatter<S: Simd, W: Working>(simd: S, rows: &[Row], piece: &mut Piece<'_, W>) {
     match piece {
         Piece::Slabs { values, stride: 1 } => transpose_out(simd, rows, values),
         Piece::Slabs { values, stride } => {
@@ -132,19 +146,19 @@ pub(super) fn scatter<S: Simd>(simd: S, rows: &[Row], piece: &mut Piece<'_>) {
 
 /// Copies a run of at least two values. Most runs are too short to pay for a call to `memcpy`.
 #[inline(always)]
-fn copy(from: &[f64], to: &mut [f64]) {
+fn copy<W: Copy>(from: &[W], to: &mut [W]) {
     /// Copies the first and the last `N` values, which may overlap.
     #[inline(always)]
-    fn ends<const N: usize>(from: &[f64], to: &mut [f64]) {
+    fn ends<W: Copy, const N: usize>(from: &[W], to: &mut [W]) {
         let last = from.len() - N;
         to[..N].copy_from_slice(&from[..N]);
         to[last..][..N].copy_from_slice(&from[last..][..N]);
     }
     match from.len() {
-        2..4 => ends::<2>(from, to),
-        4..=8 => ends::<4>(from, to),
-        9..=16 => ends::<8>(from, to),
-        17..=32 => ends::<16>(from, to),
+        2..4 => ends::<W, 2>(from, to),
+        4..=8 => ends::<W, 4>(from, to),
+        9..=16 => ends::<W, 8>(from, to),
+        17..=32 => ends::<W, 16>(from, to),
         _ => to.copy_from_slice(from),
     }
 }
@@ -157,18 +171,19 @@ pub(super) fn quad(group: usize, d: usize) -> usize {
 
 /// Gathers contiguous fibres. The shuffle may permute fibres within a vector, which `transpose_out` undoes.
 #[inline(always)]
-fn transpose_in<S: Simd>(simd: S, values: &[f64], rows: &mut [Row]) {
-    let (d, lanes) = (rows.len(), S::F64_LANES);
+fn transpose_in<S: Simd, W: Working>(simd: S, values: &[W], rows: &mut [Row]) {
+    let (d, lanes) = (rows.len(), W::lanes::<S>());
     let vectors = if d < 4 { 0 } else { values.len() / d / lanes };
     for group in 0..if d < 4 { 0 } else { d.div_ceil(4) } {
         let i = quad(group, d);
         let rows = &mut rows[i..i + 4];
-        for (v, fibres) in values.chunks_exact(lanes * d).take(vectors.min(WIDTH / lanes)).enumerate() {
-            let mut tile = [simd.splat_f64s(0.0); 4];
+        for (v, fibres) in values.chunks_exact(lanes * d).take(vectors.min(width::<W>() / lanes)).enumerate()
+        {
+            let mut tile = [W::splat(simd, W::default()); 4];
             for lane in 0..lanes {
-                cast_slice_mut::<_, [f64; 4]>(&mut tile)[lane].copy_from_slice(&fibres[lane * d + i..][..4]);
+                cast_slice_mut::<_, [W; 4]>(&mut tile)[lane].copy_from_slice(&fibres[lane * d + i..][..4]);
             }
-            let tile = simd.deinterleave_shfl_f64s(tile);
+            let tile = W::deinterleave(simd, tile);
             for k in 0..4 {
                 rows[k].lanes_mut()[v] = tile[k];
             }
@@ -182,21 +197,21 @@ fn transpose_in<S: Simd>(simd: S, values: &[f64], rows: &mut [Row]) {
 }
 
 #[inline(always)]
-fn transpose_out<S: Simd>(simd: S, rows: &[Row], values: &mut [f64]) {
-    let (d, lanes) = (rows.len(), S::F64_LANES);
+fn transpose_out<S: Simd, W: Working>(simd: S, rows: &[Row], values: &mut [W]) {
+    let (d, lanes) = (rows.len(), W::lanes::<S>());
     let vectors = if d < 4 { 0 } else { values.len() / d / lanes };
     for group in 0..if d < 4 { 0 } else { d.div_ceil(4) } {
         let i = quad(group, d);
         let rows = &rows[i..i + 4];
-        for (v, fibres) in values.chunks_exact_mut(lanes * d).take(vectors.min(WIDTH / lanes)).enumerate() {
-            let tile: [S::f64s; 4] = simd.interleave_shfl_f64s([
-                rows[0].lanes()[v],
-                rows[1].lanes()[v],
-                rows[2].lanes()[v],
-                rows[3].lanes()[v],
-            ]);
+        for (v, fibres) in
+            values.chunks_exact_mut(lanes * d).take(vectors.min(width::<W>() / lanes)).enumerate()
+        {
+            let tile = W::interleave(
+                simd,
+                [rows[0].lanes()[v], rows[1].lanes()[v], rows[2].lanes()[v], rows[3].lanes()[v]],
+            );
             for lane in 0..lanes {
-                fibres[lane * d + i..][..4].copy_from_slice(&cast_slice::<_, [f64; 4]>(&tile)[lane]);
+                fibres[lane * d + i..][..4].copy_from_slice(&cast_slice::<_, [W; 4]>(&tile)[lane]);
             }
         }
     }

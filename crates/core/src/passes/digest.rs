@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Samples;
 use crate::units::Origin;
 
 /// The sum of a 64-bit hash of each sample. Unlike a sum of values, it cannot cancel but by chance.
@@ -9,6 +10,10 @@ use crate::units::Origin;
 pub(crate) struct Digest(u64);
 
 impl Digest {
+    pub fn of(samples: &Samples) -> Self {
+        Self::of_origins(&samples.origins())
+    }
+
     pub fn of_origins(origins: &[Origin]) -> Self {
         Self(origins.iter().map(|origin| origin.sample).fold(0, u64::wrapping_add))
     }

@@ -13,6 +13,9 @@ pub(super) const SUBSAMPLE: usize = 96 << 20;
 /// Up to this many cells, one scan for the scatter beats several for partial traces.
 const SCATTER_CELLS: usize = 1024;
 
+/// From so many bytes on, samples are summarised as they come and are still in cache, even though all are kept.
+const EAGER: usize = 4 << 20;
+
 /// Gathers what the flip-flop needs from one scan, in the cheapest form that memory allows.
 ///
 /// It starts by keeping the samples. If their p × p scatter is cheaper, or the [`Job`] grants no more memory,
@@ -25,7 +28,9 @@ pub(crate) struct SampleAccumulator {
     reservoir: Reservoir,
     /// The most bytes of samples to keep, unless they are on their way to a scatter.
     most_kept: usize,
-    /// `None` while the reservoir has every sample.
+    /// Whether the reservoir is to have every sample.
+    is_whole: bool,
+    /// `None` while that is so and they are few.
     moments: Option<MomentAccumulator>,
     /// Of the samples in `moments`.
     digest: Digest,
@@ -41,7 +46,8 @@ pub(crate) struct SampleState {
     pub rounding: f64,
     /// Each sample was kept with probability 2^−`halvings`.
     halvings: u32,
-    /// The moments and the digest of all samples, unless all were kept.
+    pub is_whole: bool,
+    /// The moments and the digest of all samples, unless those are few and were all kept.
     pub summary: Option<(Moments, Digest)>,
     /// How many of the last batches that go with it are a [`Sketch`] of all samples, unless that was given up.
     sketched: Option<usize>,
@@ -60,6 +66,7 @@ impl Pass for SampleAccumulator {
             rounding: 0.0,
             reservoir,
             most_kept,
+            is_whole: true,
             moments: None,
             digest: Digest::default(),
             sketch: Some((Sketch::new(axes.shape(), (true, 1)), job.lease())),
@@ -88,15 +95,15 @@ impl Pass for SampleAccumulator {
 
     fn merge(&mut self, part: SampleState, mut kept: Vec<Samples>) -> Result<()> {
         self.rounding = self.rounding.max(part.rounding);
-        let Some((moments, digest)) = part.summary else {
+        let sketched = kept.split_off(kept.len().saturating_sub(part.sketched.unwrap_or(0)));
+        let Some((moments, digest)) = part.summary.filter(|_| !(part.is_whole && self.has_scatter())) else {
             return kept.iter().try_for_each(|samples| self.push(samples));
         };
         let p = self.shape.cells();
         let fits = moments.mean.len() == p && [p, p * p].contains(&moments.spread.len());
         ensure!(fits, Input, "a partial result does not fit shape {}", self.shape);
-        self.summarise(moments.spread.len() == p * p)?.merge(part.n, moments)?;
+        self.summarise(moments.spread.len() == p * p, part.is_whole)?.merge(part.n, moments)?;
         self.digest.add(digest);
-        let sketched = kept.split_off(kept.len().saturating_sub(part.sketched.unwrap_or(0)));
         self.sketch.take_if(|_| part.sketched.is_none());
         self.sketch.iter_mut().try_for_each(|(sketch, _)| sketch.merge((), sketched.clone()))?;
         self.n += part.n;
@@ -110,7 +117,7 @@ impl Pass for SampleAccumulator {
     }
 
     fn needs_more_passes(&self) -> bool {
-        matches!(self.moments, Some(MomentAccumulator::Variances(_)))
+        !self.is_whole && !self.has_scatter()
     }
 }
 
@@ -121,38 +128,45 @@ impl SampleAccumulator {
         self.sketch.iter_mut().for_each(|(sketch, _)| sketch.offer(samples, &origins));
     }
 
-    /// Starts on the moments, if it has not already.
-    fn summarise(&mut self, scatter: bool) -> Result<&mut MomentAccumulator> {
+    fn has_scatter(&self) -> bool {
+        matches!(self.moments, Some(MomentAccumulator::Scatter(_)))
+    }
+
+    /// Starts on the moments, if it has not already. A `scatter` can be begun for as long as all samples are there.
+    fn summarise(&mut self, scatter: bool, stays_whole: bool) -> Result<&mut MomentAccumulator> {
         let moments = match self.moments.take() {
-            Some(moments) => moments,
-            None => {
-                self.sketch.take_if(|_| !scatter);
+            Some(moments) if !(scatter && self.is_whole) => moments,
+            earlier => {
                 let mut moments = MomentAccumulator::new(&self.shape, scatter)?;
                 moments.push(self.reservoir.batches())?;
-                Vec::from(self.reservoir.batches()).iter().for_each(|samples| self.note(samples));
+                if earlier.is_none() {
+                    Vec::from(self.reservoir.batches()).iter().for_each(|samples| self.note(samples));
+                }
                 moments
             }
         };
+        self.is_whole &= stays_whole;
+        self.sketch.take_if(|_| !self.is_whole && matches!(moments, MomentAccumulator::Variances(_)));
         Ok(self.moments.insert(moments))
     }
 
     fn make_room(&mut self) -> Result<()> {
         let shape = &self.shape;
-        if self.moments.is_none() {
+        if self.is_whole {
             let scatter_bytes = shape.cells().pow(2).saturating_mul(size_of::<f64>());
             let cheaper = scatter_is_cheaper(shape);
             if self.reservoir.fits(if cheaper { scatter_bytes.max(ALLOWANCE) } else { self.most_kept }) {
+                if self.reservoir.bytes() >= EAGER && self.reservoir.batches().len() > 1 {
+                    self.summarise(false, true)?;
+                    self.sketch.take_if(|(sketch, lease)| !lease.resize(sketch.bytes(), true));
+                }
                 return Ok(());
             }
             let small = cheaper || shape.cells() <= SCATTER_CELLS;
-            self.summarise(small && scatter_bytes <= self.reservoir.bytes().max(4 * ALLOWANCE))?;
+            self.summarise(small && scatter_bytes <= self.reservoir.bytes().max(4 * ALLOWANCE), false)?;
         }
         // Beside a scatter, the subsample only serves data that is too ill-conditioned for it.
-        let cap = if matches!(self.moments, Some(MomentAccumulator::Scatter(_))) {
-            2 * ALLOWANCE
-        } else {
-            SUBSAMPLE.min(self.most_kept)
-        };
+        let cap = if self.has_scatter() { 2 * ALLOWANCE } else { SUBSAMPLE.min(self.most_kept) };
         self.reservoir.shrink_to(cap);
         self.sketch.take_if(|(sketch, lease)| !lease.resize(sketch.bytes(), true));
         Ok(())
@@ -160,7 +174,7 @@ impl SampleAccumulator {
 
     /// The state, the reservoir with its samples and the memory for them, and any sketch.
     pub fn finish(self) -> Result<(SampleState, Reservoir, Vec<Samples>)> {
-        let Self { n, rounding, mut reservoir, moments, digest, sketch, .. } = self;
+        let Self { n, rounding, mut reservoir, moments, digest, sketch, is_whole, .. } = self;
         let sketch = sketch.map(|(sketch, _)| sketch.batches());
         reservoir.join_loose();
         let moments = moments.map(MomentAccumulator::finish).transpose()?.flatten();
@@ -170,6 +184,7 @@ impl SampleAccumulator {
                 n,
                 rounding,
                 halvings: reservoir.halvings(),
+                is_whole,
                 summary,
                 sketched: sketch.as_ref().map(Vec::len),
             },

@@ -21,8 +21,8 @@ pub(crate) struct Sketch {
 impl Sketch {
     /// How many samples it keeps: enough to meet one in a hundred that is an outlier, unless they are very large.
     pub fn size(shape: &Shape) -> usize {
-        const VALUES: (usize, usize) = (1 << 19, 1 << 22);
-        const SAMPLES: (usize, usize, usize) = (8, 256, 2048);
+        const VALUES: (usize, usize) = (1 << 19, 1 << 21);
+        const SAMPLES: (usize, usize, usize) = (8, 128, 2048);
         let ample = (VALUES.0 / shape.cells()).clamp(SAMPLES.1, SAMPLES.2);
         ample.min(VALUES.1 / shape.cells()).max(SAMPLES.0)
     }

@@ -129,6 +129,8 @@ impl Pass for TraceAccumulator {
 
     fn bytes(&self) -> usize {
         let samples: usize = self.furthest.iter().map(|(_, sample)| sample.bytes().len()).sum();
-        2 * size_of::<f64>() * self.traversal.shape().factor_entries() + samples + self.sketch.as_ref().map_or(0, Sketch::bytes)
+        2 * size_of::<f64>() * self.traversal.shape().factor_entries()
+            + samples
+            + self.sketch.as_ref().map_or(0, Sketch::bytes)
     }
 }

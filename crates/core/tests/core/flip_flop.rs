@@ -213,7 +213,9 @@ fn input_without_a_unique_estimate_is_refused_until_it_is_shrunk() {
         let problem =
             fit_in_parts(Method::FlipFlop, &samples, &Options::default(), 3, 7, 1 << 30).model.unwrap_err();
         assert!(
-            problem.contains(cause) && problem.contains("shrinkage") && problem.contains(if cause.contains("index") { "omit" } else { "tlasso" }),
+            problem.contains(cause)
+                && problem.contains("shrinkage")
+                && problem.contains(if cause.contains("index") { "omit" } else { "tlasso" }),
             "{problem}"
         );
         assert!(fit(&samples, json!({"shrinkage": 0.1})).converged, "{cause}");

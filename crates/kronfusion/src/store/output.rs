@@ -130,8 +130,13 @@ impl Output {
             text.into_inner().map_err(|error| self.unwritable(error))?;
             return self.publish(&staged).await;
         }
+        /// A lone row of this size is mostly floats, which Snappy takes long over and hardly shrinks.
+        const LARGE_ROW: usize = 1 << 20;
+        let is_large = next
+            .as_ref()
+            .is_some_and(|batch| batch.num_rows() == 1 && batch.get_array_memory_size() > LARGE_ROW);
         let properties = WriterProperties::builder()
-            .set_compression(Compression::SNAPPY)
+            .set_compression(if is_large { Compression::UNCOMPRESSED } else { Compression::SNAPPY })
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_max_row_group_bytes(Some(16 << 20));

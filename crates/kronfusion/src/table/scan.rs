@@ -40,10 +40,10 @@ const BATCH_BYTES: usize = 1 << 20;
 /// A batch of many columns may be this large, so that each column has enough rows to pay for its array.
 const WIDE_BATCH_BYTES: usize = 16 << 20;
 
-/// How many rows make a batch. The kernels take up to eight samples together.
+/// How many rows make a batch. The kernels take up to sixteen samples together.
 pub fn batch_rows(columns: usize, row_bytes: usize) -> usize {
     match (columns << 14).clamp(BATCH_BYTES, WIDE_BATCH_BYTES) / row_bytes.max(1) {
-        rows @ 8.. => (rows + 4) / 8 * 8,
+        rows @ 8.. => (rows + 8) / 16 * 16,
         rows => rows.max(1),
     }
 }

@@ -8,12 +8,15 @@ use itertools::Itertools;
 use super::acceleration::Acceleration;
 use super::held::{Corrected, Held};
 use super::iterate::{Iterate, Update};
+use super::precision;
 use super::sweeps::{Limits, Order, sweep};
 use super::traces::Traces;
-use crate::{Error, Job, Result};
+use crate::{Error, Job, Result, Width};
 
 /// The subsample's own solve cuts the residual by this much, which is more than a pass can confirm.
 const INNER_GAIN: f64 = 0.01;
+/// It goes no further than this share of the tolerance.
+const INNER_FLOOR: f64 = 0.3;
 /// A subsample that needs more sweeps than this is a poor guide anyway.
 const INNER_SWEEPS: usize = 20;
 
@@ -29,8 +32,14 @@ pub(super) async fn correct_defects<U: Update>(
 ) -> Result<()> {
     let (modes, mut acceleration) = ((0..iterate.order()).collect_vec(), Acceleration::none());
     loop {
-        let traces = samples.at(&iterate.roots, &modes).await?;
-        iterate.record(&traces)?;
+        let mut traces =
+            iterate.pass(precision::choose(iterate, samples, 1, limits), samples, &modes).await?;
+        if limits.reached(iterate) {
+            iterate.forget_rough();
+            if !iterate.unmeasured().is_empty() {
+                traces = iterate.pass(Width::F64, samples, &modes).await?;
+            }
+        }
         job.report(iterate.residual())?;
         if limits.reached(iterate) {
             return Ok(());
@@ -44,7 +53,7 @@ pub(super) async fn correct_defects<U: Update>(
         let corrected = subsample.as_ref().and_then(|subsample| {
             Corrected::new(samples.stratify(subsample, &iterate.roots), &iterate.roots, &traces)
         });
-        match solve_corrected(iterate, corrected, job).await {
+        match solve_corrected(iterate, corrected, limits.tol, job).await {
             Ok(()) => {}
             Err(Error::NoEstimate(_)) => {
                 *subsample = None;
@@ -59,11 +68,14 @@ pub(super) async fn correct_defects<U: Update>(
 pub(super) async fn solve_corrected<U: Update>(
     iterate: &mut Iterate<U>,
     corrected: Option<Corrected>,
+    tol: f64,
     job: &Job,
 ) -> Result<()> {
     let Some(corrected) = corrected else { return iterate.step(&(0..iterate.order()).collect_vec(), job) };
-    let limits =
-        Limits { tol: INNER_GAIN * iterate.residual().min(1.0), steps: INNER_SWEEPS * iterate.order() };
+    let limits = Limits::on_the_way(
+        (INNER_GAIN * iterate.residual().min(1.0)).max(INNER_FLOOR * tol),
+        INNER_SWEEPS * iterate.order(),
+    );
     let (mut inner, order) =
         (Iterate::new(iterate.update.clone(), iterate.roots.clone()), Order::of(&iterate.roots));
     sweep(&mut inner, &mut Traces::Corrected(corrected), order, limits, &job.quiet()).await?;

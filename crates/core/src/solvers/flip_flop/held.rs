@@ -8,10 +8,10 @@ use itertools::Itertools;
 use super::traces::Traces;
 use crate::job::Lease;
 use crate::kernel::{self, Offset};
-use crate::kernel::{Sums, Traversal};
+use crate::kernel::{Sums, Traversal, Working};
 use crate::linalg::{self, Matrix};
 use crate::samples::with_values;
-use crate::{Job, Samples, Shape};
+use crate::{Job, Samples, Shape, Width};
 
 /// Whether a pass for `modes` must whiten mode `k`. A lone mode is whitened afterwards, on its small Gram.
 fn whitens(modes: &[usize], k: usize) -> bool {
@@ -19,17 +19,21 @@ fn whitens(modes: &[usize], k: usize) -> bool {
 }
 
 /// Runs a pass that applies `steps`, where `None` is the identity.
-fn run(
+fn run<W: Working>(
     shape: &Shape,
     n: f64,
     steps: &[Option<&Matrix>],
     modes: &[usize],
-    pass: impl FnOnce(&Traversal, &mut Sums),
+    pass: impl FnOnce(&Traversal<W>, &mut Sums),
 ) -> Vec<Matrix> {
     let mut sums = Sums::of_modes(shape, |k| modes.contains(&k), false);
     let applied = steps.iter().enumerate().map(|(k, step)| step.filter(|_| whitens(modes, k)));
-    pass(&Traversal::new(shape, applied), &mut sums);
+    pass(&Traversal::of(shape, applied), &mut sums);
     let mut grams = sums.grams(shape, n);
+    // Squares below this have lost digits in `f32` without any sign of it.
+    if W::WIDTH == Width::F32 && grams.iter().flat_map(linalg::diagonal).any(|square| square < 1e-30) {
+        grams.iter_mut().for_each(|gram| gram.fill(f64::NAN));
+    }
     if let [k] = *modes
         && let Some(step) = steps[k]
     {
@@ -74,6 +78,8 @@ impl Held {
         const FIBRES_PER_INDEX: usize = 20;
         /// The pilot's sweeps cost about as much as this many passes over the subsample.
         const PILOT_PASSES: usize = 8;
+        /// It is taken in at least so many runs, in case the samples drift.
+        const RUNS: usize = 32;
         /// Fewer values take a millisecond a pass.
         const FEWEST_VALUES: usize = 1 << 20;
         let (shape, n) = (&self.shape, self.n as usize);
@@ -83,9 +89,16 @@ impl Held {
         if shape.order() == 1 || n < PILOT_PASSES * wanted || n * shape.cells() < FEWEST_VALUES {
             return None;
         }
-        let rows = kernel::block_samples(shape).min(wanted.div_ceil(16));
-        let runs = self.batches.iter().flat_map(|samples| samples.chunks(rows)).step_by(n / wanted);
-        Some(Self::new(shape, runs.collect(), Arc::clone(&self.centre)))
+        let (rows, lanes) = (wanted.div_ceil(RUNS), kernel::lanes::count::<f32>(shape).unwrap_or(1));
+        let runs =
+            self.batches.iter().flat_map(|samples| samples.chunks(rows)).step_by(n / wanted).collect_vec();
+        // Joined, they fill the vectors.
+        let join = |runs: &[Samples]| {
+            let joined = Samples::join(runs);
+            joined.slice(0..joined.len() - if joined.len() > 2 * lanes { joined.len() % lanes } else { 0 })
+        };
+        let batches = runs.chunk_by(|a, b| a.width() == b.width()).map(join).collect();
+        Some(Self::new(shape, batches, Arc::clone(&self.centre)))
     }
 
     /// Whether correcting this subsample would pay in memory, given the `rate` of its own sweeps.
@@ -132,19 +145,23 @@ impl Held {
         Self { n: share * n, ..stratified }
     }
 
-    fn value_count(&self) -> usize {
+    pub(super) fn value_count(&self) -> usize {
         self.batches.iter().map(Samples::len).sum::<usize>() * self.shape.cells()
     }
 
     /// A copy of all the samples, less their centre.
     pub fn centred(&self) -> Vec<f64> {
-        let (mut values, mut start) = (vec![0.0; self.value_count()], 0);
-        for samples in &self.batches {
-            let out = &mut values[start..][..samples.len() * self.shape.cells()];
-            with_values!(samples, |x| kernel::centre(x, Offset::of(&self.centre), out));
-            start += out.len();
-        }
+        let mut values = vec![0.0; self.value_count()];
+        self.centre_into(&mut values);
         values
+    }
+
+    fn centre_into<W: Working>(&self, mut values: &mut [W]) {
+        for samples in &self.batches {
+            let out;
+            (out, values) = values.split_at_mut(samples.len() * self.shape.cells());
+            with_values!(samples, |x| kernel::centre(x, Offset::of(&self.centre), out));
+        }
     }
 
     /// These samples in the form in which sweeps are quickest, as far as memory is granted.
@@ -155,15 +172,25 @@ impl Held {
     fn working_copy(&self, job: &Job) -> Option<Whitened> {
         let lease =
             (self.shape.order() > 2).then(|| job.try_lease(self.value_count() * size_of::<f64>()))??;
-        let values = self.centred();
-        let applied = self.shape.sizes().iter().map(|&d| Mat::identity(d, d)).collect();
-        Some(Whitened { shape: self.shape.clone(), n: self.n, values, applied, _lease: lease })
+        let values = vec![0.0; self.value_count()];
+        Some(Whitened {
+            held: self.clone(),
+            values,
+            width: None,
+            has_left_f32: false,
+            applied: Vec::new(),
+            _lease: lease,
+        })
     }
 
     pub fn traces(&self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
+        self.traces_in::<f64>(roots, modes)
+    }
+
+    pub(super) fn traces_in<W: Working>(&self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
         let steps =
             roots.iter().map(|root| Some(root).filter(|root| !linalg::is_identity(root))).collect_vec();
-        run(&self.shape, self.n, &steps, modes, |pass, sums| {
+        run::<W>(&self.shape, self.n, &steps, modes, |pass, sums| {
             pass.stream(&self.batches, Offset::of(&self.centre), sums)
         })
     }
@@ -172,22 +199,30 @@ impl Held {
 /// Samples that are whitened in place, so that a step multiplies only the mode that changed.
 #[derive(Debug)]
 pub(crate) struct Whitened {
-    shape: Shape,
-    n: f64,
+    pub(super) held: Held,
+    /// Room for the samples, and the type that they have there. A pass in another type starts from `held` again.
     values: Vec<f64>,
+    width: Option<Width>,
+    pub(super) has_left_f32: bool,
     applied: Vec<Matrix>,
     _lease: Lease,
 }
 
 impl Whitened {
-    pub fn traces(&mut self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
+    pub fn traces<W: Working>(&mut self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
+        let values: &mut [W] = &mut bytemuck::cast_slice_mut(&mut self.values)[..self.held.value_count()];
+        self.has_left_f32 |= (self.width, W::WIDTH) == (Some(Width::F32), Width::F64);
+        if self.width.replace(W::WIDTH) != Some(W::WIDTH) {
+            self.held.centre_into(values);
+            self.applied = roots.iter().map(|root| Mat::identity(root.nrows(), root.nrows())).collect();
+        }
         let step = |(root, applied): (&Matrix, &Matrix)| {
             (root != applied).then(|| linalg::product(root.as_ref(), linalg::invert_lower(applied).as_ref()))
         };
         let steps = roots.iter().zip(&self.applied).map(step).collect_vec();
         (0..roots.len()).filter(|&k| whitens(modes, k)).for_each(|k| self.applied[k].copy_from(&roots[k]));
         let steps = steps.iter().map(Option::as_ref).collect_vec();
-        run(&self.shape, self.n, &steps, modes, |pass, sums| pass.run(&mut self.values, sums))
+        run(&self.held.shape, self.held.n, &steps, modes, |pass, sums| pass.run(values, sums))
     }
 }
 
@@ -197,7 +232,7 @@ impl Whitened {
 /// subsample's is conjugated by G_k^½ (G⁰_k)^−½. It then only has to tell how the modes move each other.
 #[derive(Debug)]
 pub(crate) struct Corrected {
-    subsample: Held,
+    pub(super) subsample: Held,
     corrections: Vec<Matrix>,
 }
 
@@ -219,11 +254,11 @@ impl Corrected {
         Some(Self { subsample, corrections })
     }
 
-    pub fn traces(&self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
+    pub fn traces<W: Working>(&self, roots: &[Matrix], modes: &[usize]) -> Vec<Matrix> {
         let trace = |&k: &usize| {
             let mut roots = roots.to_vec();
             roots[k] = linalg::product(roots[k].as_ref(), self.corrections[k].as_ref());
-            self.subsample.traces(&roots, &[k])
+            self.subsample.traces_in::<W>(&roots, &[k])
         };
         modes.iter().flat_map(trace).collect()
     }

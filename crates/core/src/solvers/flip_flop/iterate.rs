@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::traces::Traces;
 use crate::linalg::{self, Matrix};
-use crate::{Job, Result, model};
+use crate::{Job, Result, Width, model};
 
 /// How one mode's factor follows from its partial trace, with the other factors held.
 pub(crate) trait Update: Clone + Send + Sync {
@@ -44,6 +44,8 @@ pub(crate) struct Iterate<U> {
     /// The partial traces G_k over `scale`, and the residuals, of the modes that were measured at these roots.
     pub traces: Vec<Option<Matrix>>,
     residuals: Vec<Option<f64>>,
+    /// How each of those was measured.
+    widths: Vec<Width>,
     /// The largest residual that was known before each step.
     pub history: Vec<f64>,
 }
@@ -51,7 +53,15 @@ pub(crate) struct Iterate<U> {
 impl<U: Update> Iterate<U> {
     pub fn new(update: U, roots: Vec<Matrix>) -> Self {
         let (traces, residuals) = (vec![None; roots.len()], vec![None; roots.len()]);
-        Self { update, roots, scale: 1.0, traces, residuals, history: Vec::new() }
+        Self {
+            widths: vec![Width::F64; roots.len()],
+            update,
+            roots,
+            scale: 1.0,
+            traces,
+            residuals,
+            history: Vec::new(),
+        }
     }
 
     pub fn order(&self) -> usize {
@@ -92,8 +102,30 @@ impl<U: Update> Iterate<U> {
 
     /// Gets the partial traces of those `modes` that lack theirs.
     pub async fn measure(&mut self, samples: &mut Traces, modes: &[usize]) -> Result<()> {
+        self.measure_in(Width::F64, samples, modes).await
+    }
+
+    /// The same in `f32`, if that is asked for and gives sound traces.
+    pub async fn measure_in(&mut self, width: Width, samples: &mut Traces, modes: &[usize]) -> Result<()> {
         let modes = modes.iter().copied().filter(|&mode| self.traces[mode].is_none()).collect_vec();
-        if modes.is_empty() { Ok(()) } else { self.record(&samples.at(&self.roots, &modes).await?) }
+        if modes.is_empty() { Ok(()) } else { self.pass(width, samples, &modes).await.map(drop) }
+    }
+
+    /// Records the partial traces of some modes, and returns them as the samples gave them.
+    pub async fn pass(
+        &mut self,
+        width: Width,
+        samples: &mut Traces,
+        modes: &[usize],
+    ) -> Result<Vec<(usize, Matrix)>> {
+        let (traces, width) =
+            match (width == Width::F32).then(|| samples.roughly_at(&self.roots, modes)).flatten() {
+                Some(traces) => (traces, Width::F32),
+                None => (samples.at(&self.roots, modes).await?, Width::F64),
+            };
+        self.record(&traces)?;
+        modes.iter().for_each(|&mode| self.widths[mode] = width);
+        Ok(traces)
     }
 
     /// Gets the partial traces of all modes.
@@ -108,7 +140,7 @@ impl<U: Update> Iterate<U> {
             self.scale = linalg::mean_diagonal(&trace);
             trace *= faer::Scale(self.scale.recip());
             self.residuals[*mode] = Some(self.update.residual(*mode, &trace, &self.roots[*mode])?);
-            self.traces[*mode] = Some(trace);
+            (self.traces[*mode], self.widths[*mode]) = (Some(trace), Width::F64);
         }
         Ok(())
     }
@@ -132,6 +164,13 @@ impl<U: Update> Iterate<U> {
     pub fn forget(&mut self) {
         self.traces.fill(None);
         self.residuals.fill(None);
+    }
+
+    /// Forgets what was measured in `f32`.
+    pub fn forget_rough(&mut self) {
+        for mode in self.widths.iter().positions(|&width| width == Width::F32) {
+            (self.traces[mode], self.residuals[mode]) = (None, None);
+        }
     }
 
     /// Goes back to an earlier model. The steps since still count.

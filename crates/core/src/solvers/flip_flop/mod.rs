@@ -3,7 +3,7 @@
 //!
 //! [`sweeps`] has the iteration, and [`acceleration`] its extrapolation and safeguard. Where the samples are many,
 //! [`correction`] lets a subsample do most of the work. An [`Update`] says what one step does, so that the sparse
-//! product models share all of this. This file picks among those ways, by what the first scan could keep.
+//! product models share all of this. [`precision`] runs most passes in `f32`. This file picks among those ways, by what the first scan could keep.
 
 mod acceleration;
 mod correction;
@@ -11,6 +11,7 @@ mod existence;
 mod held;
 mod inverse;
 mod iterate;
+mod precision;
 mod preparation;
 mod rounding;
 mod shrinkage;
@@ -209,7 +210,7 @@ impl<'a> FlipFlop<'a> {
                 .await?;
             if !only_check {
                 let (order, limits) =
-                    (Order::of(&pilot.roots), Limits { tol, steps: SWEEPS * shape.order() });
+                    (Order::of(&pilot.roots), Limits::on_the_way(tol, SWEEPS * shape.order()));
                 sweep(&mut pilot, &mut samples, order, limits, &job).await?;
             }
             Ok(pilot)
@@ -241,7 +242,13 @@ impl<'a> FlipFlop<'a> {
             Some(Updates::Greedy) => Order::Greedy,
             None => Order::of(&iterate.roots),
         };
-        let steps = |most: usize| Limits { tol, steps: self.options.max_iterations.unwrap_or(most) };
+        let allows_rough = self.options.updates.is_none();
+        let steps = |most: usize| Limits {
+            tol,
+            steps: self.options.max_iterations.unwrap_or(most),
+            allows_rough,
+            is_final: true,
+        };
         let (limits, scan_limits) = (steps(MOST_STEPS), steps(iterate.steps() + MOST_SCANS));
         if let Route::Scatter = self.route {
             let (before, Sampled { axes, variances, .. }) = (iterate.clone(), self.sampled);
@@ -263,7 +270,8 @@ impl<'a> FlipFlop<'a> {
                 return correct_defects(iterate, &mut self.samples, subsample, scan_limits, self.job).await;
             }
             let steps = limits.steps.min(iterate.steps() + PATIENCE);
-            correct_defects(iterate, &mut self.samples, subsample, Limits { tol, steps }, self.job).await?;
+            correct_defects(iterate, &mut self.samples, subsample, Limits { steps, ..limits }, self.job)
+                .await?;
         }
         sweep(iterate, &mut self.samples, order, limits, self.job).await
     }
@@ -377,7 +385,7 @@ pub(crate) async fn improve<U: Update>(
         }
         Guide::Subsample(held) => match Corrected::new(held, &iterate.roots, traces) {
             Some(corrected) if once => Traces::Corrected(corrected),
-            corrected => match correction::solve_corrected(iterate, corrected, job).await {
+            corrected => match correction::solve_corrected(iterate, corrected, 0.0, job).await {
                 Err(Error::NoEstimate(_)) => return iterate.step(&modes, job),
                 outcome => return outcome,
             },
@@ -411,8 +419,15 @@ impl Preparation {
     ) -> Result<Iterate<U>> {
         let (mut iterate, modes) =
             (Iterate::new(update, self.roots.clone()), (0..self.roots.len()).collect_vec());
-        let traces = samples.at(&self.roots, &modes).await?;
-        self.noise.iter().try_for_each(|noise| noise.check(&sampled.axes, &traces))?;
+        let check =
+            |traces: &Vec<_>| self.noise.iter().try_for_each(|noise| noise.check(&sampled.axes, traces));
+        let rough = samples.values_for_f32().and_then(|_| samples.roughly_at(&self.roots, &modes));
+        let traces = match rough.filter(|traces| check(traces).is_ok()) {
+            Some(traces) => traces,
+            None => {
+                samples.at(&self.roots, &modes).await.and_then(|traces| check(&traces).map(|()| traces))?
+            }
+        };
         if stepping {
             iterate.record(&traces)?;
             iterate.step(&modes, job)?;

@@ -67,14 +67,20 @@ impl Sampled {
     pub fn new(axes: &Axes, pass: SampleAccumulator, mean: Option<&Centring>) -> Result<Self> {
         let (shape, (state, reservoir, sketch)) = (axes.shape(), pass.finish()?);
         let (moments, digest) = state.summary.unzip();
+        let digest = digest.filter(|_| !state.is_whole);
         let moments = moments.map_or_else(|| Moments::of(shape, reservoir.batches()), Ok)?;
         moments.check()?;
         let centring = mean.cloned().unwrap_or(Centring::default_for(state.n));
         let (centre, scatter) = (Arc::new(centring.fit(shape, &moments.mean)), moments.scatter());
         let Moments { mean: mut misfit, spread: mut variances } = moments.into_variances();
-        for ((misfit, variance), centre) in misfit.iter_mut().zip(&mut variances).zip(centre.iter().cycle()) {
+        let recentre = |(misfit, variance): (&mut f64, &mut f64), centre: f64| {
             *misfit -= centre;
             *variance += *misfit * *misfit;
+        };
+        let cells = misfit.iter_mut().zip(&mut variances);
+        match centre[..] {
+            [level] => cells.for_each(|cell| recentre(cell, level)),
+            _ => cells.zip(centre.iter()).for_each(|(cell, &centre)| recentre(cell, centre)),
         }
         check_overflow(kernel::all_finite(&variances))?;
         let about_centre = |scatter: Matrix| {

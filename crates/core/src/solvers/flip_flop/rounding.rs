@@ -24,6 +24,20 @@ pub(super) fn of_factors(shape: &Shape, conditions: &[f64]) -> f64 {
     ROUNDINGS * f64::EPSILON * linalg::greatest(stored).max(conditions.iter().product::<f64>().sqrt())
 }
 
+/// The error of a pass in `f32` over so many `values`.
+pub(super) fn of_rough_pass(roots: &[Matrix], values: usize) -> f64 {
+    /// The errors of the many short sums mostly cancel, to well below this share.
+    const UNCANCELLED: f64 = 0.1;
+    let (unit, conditions) = (f64::from(f32::EPSILON) / 2.0, conditions(roots));
+    let (worst, largest) =
+        (linalg::greatest(conditions.iter().copied()), roots.iter().map(Matrix::nrows).max());
+    let (of_roots, of_sums) = (unit * worst.sqrt(), unit * UNCANCELLED * worst);
+    // Each whitened value is off by this much. That adds to its variance, and by chance to its covariances.
+    let noise = unit * (roots.len() as f64 * conditions.iter().product::<f64>()).sqrt();
+    let of_values = noise * (noise + largest.unwrap_or(1) as f64 / (values as f64).sqrt());
+    of_roots.max(of_sums).hypot(of_values)
+}
+
 /// The error from forming the p × p scatter C, which rounds on the scale of the mean of C\[i,i\] Ω\[i,i\].
 pub(super) fn of_scatter(shape: &Shape, variances: &[f64], roots: &[Matrix], scale: f64) -> f64 {
     let diagonals = roots.iter().map(linalg::squared_column_norms).collect_vec();

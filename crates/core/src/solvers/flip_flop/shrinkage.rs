@@ -73,8 +73,7 @@ impl Fold {
         let shape = axes.shape();
         let shrinkage = Some(Shrinkage::new(shape, weight, self.variances.clone())?.into());
         let mut iterate = Iterate::new(Inverse { axes: axes.clone(), shrinkage }, self.roots.clone());
-        let (order, limits) =
-            (Order::of(&self.roots), Limits { tol: ACCURACY, steps: SWEEPS * shape.order() });
+        let (order, limits) = (Order::of(&self.roots), Limits::on_the_way(ACCURACY, SWEEPS * shape.order()));
         at_once(sweep(&mut iterate, &mut Traces::Held(self.fitted.clone()), order, limits, job))?;
         self.roots = iterate.roots;
         let own = mean_square(&self.fitted, &self.roots) / iterate.scale;

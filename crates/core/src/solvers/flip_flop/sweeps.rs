@@ -2,8 +2,9 @@
 
 use super::acceleration::Acceleration;
 use super::iterate::{Iterate, Update};
+use super::precision;
 use super::traces::Traces;
-use crate::{Job, Result};
+use crate::{Job, Result, Width};
 
 /// Which mode a step updates.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,9 +22,18 @@ pub(super) enum Order {
 pub(super) struct Limits {
     pub tol: f64,
     pub steps: usize,
+    /// Whether passes may run in `f32`.
+    pub allows_rough: bool,
+    /// Whether the last residual is reported, and must therefore be measured in `f64`.
+    pub is_final: bool,
 }
 
 impl Limits {
+    /// For a model that only leads to another.
+    pub fn on_the_way(tol: f64, steps: usize) -> Self {
+        Self { tol, steps, allows_rough: true, is_final: false }
+    }
+
     pub fn reached<U: Update>(self, iterate: &Iterate<U>) -> bool {
         iterate.residual() <= self.tol || iterate.steps() >= self.steps
     }
@@ -46,13 +56,18 @@ pub(super) async fn sweep<U: Update>(
             iterate.measure_all(samples).await?;
             mode = iterate.worst_mode();
         }
-        iterate.measure(samples, &[mode]).await?;
+        let width = precision::choose(iterate, samples, iterate.order(), limits);
+        iterate.measure_in(width, samples, &[mode]).await?;
         if acceleration.retreats(iterate, Some(mode)) {
             continue;
         }
         job.report(iterate.residual())?;
         if limits.reached(iterate) {
-            iterate.measure(samples, &iterate.unmeasured()).await?;
+            if limits.is_final {
+                iterate.forget_rough();
+            }
+            let width = if limits.is_final { Width::F64 } else { width };
+            iterate.measure_in(width, samples, &iterate.unmeasured()).await?;
         }
         if !limits.reached(iterate) {
             iterate.step(&[mode], job)?;

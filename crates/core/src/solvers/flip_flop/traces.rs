@@ -23,8 +23,8 @@ impl Traces {
     pub async fn at(&mut self, roots: &[Matrix], modes: &[usize]) -> Result<Vec<(usize, Matrix)>> {
         let traces = match self {
             Self::Held(held) => held.traces(roots, modes),
-            Self::Whitened(whitened) => whitened.traces(roots, modes),
-            Self::Corrected(corrected) => corrected.traces(roots, modes),
+            Self::Whitened(whitened) => whitened.traces::<f64>(roots, modes),
+            Self::Corrected(corrected) => corrected.traces::<f64>(roots, modes),
             Self::Completed(held, spreads) => {
                 let with_spread = |(trace, &k): (Matrix, &usize)| match spreads.get(k) {
                     Some(spread) => trace + linalg::congruence(roots[k].as_ref(), spread),
@@ -37,6 +37,40 @@ impl Traces {
             }
         };
         Ok(modes.iter().copied().zip(traces).collect())
+    }
+
+    /// The number of values, if a pass in `f32` would save more than it takes to decide on one.
+    pub(super) fn values_for_f32(&self) -> Option<usize> {
+        /// The multiply-adds of a pass: in all, and over those of one step on the factors.
+        const LEAST: (usize, usize) = (1 << 20, 4);
+        let (Self::Held(held)
+        | Self::Whitened(Whitened { held, has_left_f32: false, .. })
+        | Self::Corrected(Corrected { subsample: held, .. })) = self
+        else {
+            return None;
+        };
+        let sizes = held.shape.sizes();
+        let (work, step) =
+            (held.value_count() * sizes.iter().sum::<usize>(), sizes.iter().map(|d| d.pow(3)).sum::<usize>());
+        (sizes.len() > 1 && work >= LEAST.0.max(LEAST.1 * step)).then(|| held.value_count())
+    }
+
+    /// The partial traces in `f32`. `None` unless they are well within its range and its accuracy.
+    pub(super) fn roughly_at(&mut self, roots: &[Matrix], modes: &[usize]) -> Option<Vec<(usize, Matrix)>> {
+        /// The least pivot of a trace, over its mean diagonal. Any less, and the roots are far from whitening the samples.
+        const LEAST_PIVOT: f64 = 1e-4;
+        let traces = match self {
+            Self::Held(held) => held.traces_in::<f32>(roots, modes),
+            Self::Whitened(whitened) => whitened.traces::<f32>(roots, modes),
+            Self::Corrected(corrected) => corrected.traces::<f32>(roots, modes),
+            Self::Scanned(_) | Self::Completed(..) => return None,
+        };
+        let is_sound = |trace: &Matrix| {
+            let least = (LEAST_PIVOT * linalg::mean_diagonal(trace)).sqrt();
+            linalg::cholesky(trace.clone())
+                .is_some_and(|root| linalg::diagonal(&root).iter().all(|&pivot| pivot > least))
+        };
+        traces.iter().all(is_sound).then(|| modes.iter().copied().zip(traces).collect())
     }
 
     /// A subsample in which the samples that the last scan found furthest have their true weight.
@@ -109,8 +143,12 @@ impl Scanned {
 
     async fn scan(&mut self, roots: &[Matrix]) -> Result<Vec<Matrix>> {
         let sketch_of = self.scans.sketch.get().is_none().then_some(self.n);
-        let request =
-            TracesRequest { mean: self.centre.to_vec(), roots: roots.to_vec(), furthest: self.wanted, sketch_of };
+        let request = TracesRequest {
+            mean: self.centre.to_vec(),
+            roots: roots.to_vec(),
+            furthest: self.wanted,
+            sketch_of,
+        };
         let (scan, mut furthest) = self.scans.run::<TraceAccumulator>(&self.axes, request).await?.state()?;
         ensure!(
             (scan.n, scan.digest) == (self.n, self.digest),

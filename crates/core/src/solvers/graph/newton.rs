@@ -5,9 +5,11 @@ use std::sync::Arc;
 use faer::Mat;
 use itertools::{Itertools, izip};
 
+use crate::kernel::add_sandwich;
 use crate::kernel::dot;
 use crate::linalg::{self, Matrix, per_mode};
-use crate::solvers::teralasso::hessian::{GROUP, MOST_DENSE, Support, add_sandwich, add_sandwiches};
+use crate::solvers::teralasso::hessian::{MOST_DENSE, Support};
+use crate::solvers::teralasso::restricted::{GROUP, add_sandwiches};
 use crate::solvers::teralasso::{Problem, split};
 use crate::{Job, Lease, Result};
 

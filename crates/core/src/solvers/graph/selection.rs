@@ -6,12 +6,13 @@ use itertools::Itertools;
 use super::criterion::{Criterion, usable_independence};
 use super::neighbourhoods::Ranking;
 use super::newton::{Equations, Factorised, Goal, Likelihood, Trial, descend, largest};
+use crate::kernel::add_sandwich;
 use crate::kernel::dot;
 use crate::linalg::{self, Matrix};
 use crate::solvers::anderson::Anderson;
 use crate::solvers::sparse::{Choice, Factors};
 use crate::solvers::teralasso::Problem;
-use crate::solvers::teralasso::hessian::{Support, add_sandwich};
+use crate::solvers::teralasso::hessian::Support;
 use crate::{Error, Grams, Job, Message, Options, Part, PathPoint, Result, message};
 
 /// The likelihood of one mode's correlations, which a Cholesky factor is enough for.

@@ -13,7 +13,8 @@ use faer::Mat;
 use itertools::{Itertools, izip};
 
 use super::graph::{Criterion, Moves};
-use super::teralasso::hessian::{GROUP, Hessian, Support, add_sandwiches};
+use super::teralasso::hessian::{Hessian, Support};
+use super::teralasso::restricted::{GROUP, add_sandwiches};
 use super::teralasso::{Point, split};
 use crate::kernel::{axpy, dot};
 use crate::linalg::{self, Eigen, Matrix, per_mode};

@@ -7,7 +7,8 @@ use crate::kernel::{axpy, dot};
 use crate::linalg::{self, Matrix};
 use crate::solvers::sparse::Penalised;
 use crate::solvers::teralasso::concave::{FIRST_ACCURACY, unbounded};
-use crate::solvers::teralasso::hessian::{Hessian, Restricted, Support};
+use crate::solvers::teralasso::hessian::{Hessian, Support};
+use crate::solvers::teralasso::restricted::Restricted;
 use crate::solvers::teralasso::{FORBIDDEN, Point, Solution, least_subgradient};
 use crate::{Error, Job, Lease, Part, Penalty, Result, message};
 

@@ -13,10 +13,13 @@ use crate::job::Lease;
 use crate::kernel::{axpy, dot};
 use crate::linalg::{self, Matrix};
 use crate::solvers::anderson::Anderson;
-use crate::{Job, Result};
+use crate::{Job, Result, Width};
 
-/// σ_k over ‖Y_k‖ / ‖X_k‖. Well-conditioned problems like 4 and real data 15 or more.
-const STIFFNESS: f64 = 10.0;
+/// σ_k over ‖Y_k‖ / ‖X_k‖, as tuned on real and simulated samples. The lower one is for graphs that are too large for the
+/// proximal method, on which ADMM has to go all the way.
+const STIFFNESS: (f64, f64) = (4.0, 2.0);
+/// Until a step moves z by less than this share, the rounding of `f32` is a few hundredths of it.
+const ROUGH_MOVE: f64 = 3e-5;
 
 pub(super) struct Admm<'a> {
     problem: &'a Problem,
@@ -26,6 +29,8 @@ pub(super) struct Admm<'a> {
     pub eigenvalues: Vec<Vec<f64>>,
     steps: usize,
     last_move: f64,
+    /// Of the eigendecompositions.
+    width: Width,
     anderson: Anderson,
     _lease: Option<Lease>,
 }
@@ -42,6 +47,7 @@ impl<'a> Admm<'a> {
             eigenvalues: from.eigen.iter().map(|eigen| eigen.values.clone()).collect(),
             steps: 0,
             last_move: f64::INFINITY,
+            width: Width::F32,
             anderson: Anderson::new(if lease.is_some() { memory } else { 3 }),
             _lease: lease,
         };
@@ -52,7 +58,7 @@ impl<'a> Admm<'a> {
         };
         let multipliers =
             izip!(&from.factors, &from.gradient, problem.penalties.iter()).map(multiplier).collect_vec();
-        admm.restart(&from.factors, &multipliers, admm.balanced_sigma(&multipliers));
+        admm.restart(&from.factors, &multipliers, admm.balanced_sigma(&from.factors, &multipliers));
         admm
     }
 
@@ -65,16 +71,19 @@ impl<'a> Admm<'a> {
     }
 
     pub fn step(&mut self) -> Result<()> {
+        if self.last_move < ROUGH_MOVE * dot(&self.z, &self.z).sqrt() {
+            self.width = Width::F64;
+        }
         let pull =
             |mode: usize| self.unpack(mode, |sparse, multiplier| self.sigma[mode] * sparse - multiplier);
-        let smooth = Prox::new(self.problem, &self.sigma, pull, self.eigenvalues.clone())?;
+        let smooth = Prox::new(self.problem, &self.sigma, pull, self.eigenvalues.clone(), self.width)?;
         self.eigenvalues = smooth.eigenvalues();
         self.steps += 1;
         if self.steps >= 4 && self.steps.is_power_of_two() {
-            let multipliers = self.multipliers();
-            let sigma = self.balanced_sigma(&multipliers);
+            let (sparse, multipliers) = (self.sparse(), self.multipliers());
+            let sigma = self.balanced_sigma(&sparse, &multipliers);
             if sigma.iter().zip(&self.sigma).any(|(new, old)| (new / old).ln().abs() > 0.5) {
-                self.restart(&self.sparse(), &multipliers, sigma);
+                self.restart(&sparse, &multipliers, sigma);
                 return Ok(());
             }
         }
@@ -94,14 +103,15 @@ impl<'a> Admm<'a> {
         Ok(())
     }
 
-    fn balanced_sigma(&self, multipliers: &[Matrix]) -> Vec<f64> {
+    fn balanced_sigma(&self, sparse: &[Matrix], multipliers: &[Matrix]) -> Vec<f64> {
+        let stiffness = if super::proximal::cost(sparse).is_finite() { STIFFNESS.0 } else { STIFFNESS.1 };
         let common = self.eigenvalues.iter().map(|values| linalg::least(values)).sum::<f64>()
             / self.sigma.len() as f64;
         let balance = |(values, multiplier): (&Vec<f64>, &Matrix)| {
             let shifted = values.iter().map(|value| value - linalg::least(values) + common).collect_vec();
             let size = dot(&shifted, &shifted).sqrt();
             // A mode with no penalty has no multiplier, and is best left almost free.
-            (STIFFNESS * multiplier.norm_l2() / size).max(1e-3 * values.len() as f64 / (size * size))
+            (stiffness * multiplier.norm_l2() / size).max(1e-3 * values.len() as f64 / (size * size))
         };
         self.eigenvalues.iter().zip(multipliers).map(balance).collect()
     }

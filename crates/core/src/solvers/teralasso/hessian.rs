@@ -5,10 +5,10 @@
 //! M_k = Σ_r v_r v_rᵀ and V_r = U_k diag(v_r) U_kᵀ, the first part maps Δ to Σ_r V_r Δ V_r, which is cheap if Δ is sparse.
 
 use faer::Mat;
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 
-use super::smooth::split;
-use crate::kernel::{axpy, dot, vectorised};
+use super::restricted::{GROUP, Restricted, add_sandwiches};
+use crate::kernel::Working;
 use crate::linalg::{self, Eigen, Matrix, per_mode};
 use crate::model::spectrum::Spectrum;
 use crate::{Job, Lease};
@@ -83,9 +83,9 @@ pub(crate) fn multiplicity(i: usize, j: usize) -> f64 {
 
 /// The Hessian at one point.
 pub(crate) struct Hessian<'a> {
-    sizes: Vec<usize>,
-    eigen: &'a [Eigen],
-    spectrum: &'a Spectrum,
+    pub(super) sizes: Vec<usize>,
+    pub(super) eigen: &'a [Eigen],
+    pub(super) spectrum: &'a Spectrum,
     /// The M_k.
     pub multipliers: Vec<Matrix>,
 }
@@ -126,14 +126,12 @@ impl<'a> Hessian<'a> {
     }
 
     /// The Hessian on a support, from some leading `terms`.
-    pub fn restrict(&'a self, support: &'a Support, terms: &[Vec<Vec<f64>>]) -> Restricted<'a> {
-        let of_mode = |k: usize| {
-            let mut remainder = linalg::diagonal(&self.multipliers[k]);
-            terms[k].iter().for_each(|v| remainder.iter_mut().zip(v).for_each(|(left, v)| *left -= v * v));
-            let sandwiches = terms[k].iter().map(|v| self.eigen[k].with_values(v)).collect();
-            Mode { sandwiches, remainder, rows: self.eigen[k].vectors.transpose().to_owned() }
-        };
-        Restricted { hessian: self, support, modes: per_mode(&self.sizes, of_mode) }
+    pub fn restrict<W: Working>(
+        &'a self,
+        support: &'a Support,
+        terms: &[Vec<Vec<f64>>],
+    ) -> Restricted<'a, W> {
+        Restricted::new(self, support, terms)
     }
 
     /// Solves (H + σ) u = `side` on a support by Cholesky, refining with the exact Hessian until the error is `small`.
@@ -191,151 +189,5 @@ impl<'a> Hessian<'a> {
             }
         }
         matrix
-    }
-}
-
-/// How many V_r are interleaved while assembling, so that one cache line serves them all.
-pub(crate) const GROUP: usize = 8;
-
-/// Adds Σ_r (V_r\[i,k\] V_r\[j,l\] + V_r\[i,l\] V_r\[j,k\]), weighted, for each pair of entries (i, j) and (k, l).
-pub(crate) fn add_sandwiches(
-    sandwiches: &[Matrix],
-    entries: &[(usize, usize)],
-    block: faer::MatMut<'_, f64>,
-) {
-    use rayon::prelude::*;
-    let d = sandwiches[0].nrows();
-    let interleave =
-        |at: usize| std::array::from_fn(|r| sandwiches.get(r).map_or(0.0, |v| v[(at % d, at / d)]));
-    let table: Vec<[f64; GROUP]> = (0..d * d).map(interleave).collect();
-    block.par_col_iter_mut().zip(entries).enumerate().with_min_len(64).for_each(|(f, (column, &(k, l)))| {
-        let (at_k, at_l, weight) =
-            (&table[k * d..][..d], &table[l * d..][..d], multiplicity(k, l) / (2 * d) as f64);
-        vectorised!(for (out, &(i, j)) in column.iter_mut().zip(entries).skip(f) {
-            // A closure here may be left out of line, and so without the vector instructions.
-            let (ik, jl, il, jk, mut half) = (&at_k[i], &at_l[j], &at_l[i], &at_k[j], [0.0; 4]);
-            for r in 0..GROUP {
-                half[r % 4] += ik[r] * jl[r] + il[r] * jk[r];
-            }
-            *out += weight * multiplicity(i, j) * ((half[0] + half[2]) + (half[1] + half[3]));
-        });
-    });
-}
-
-/// An approximate Hessian on a sparse support, whose products cost d times the size of the support.
-pub(crate) struct Restricted<'a> {
-    hessian: &'a Hessian<'a>,
-    support: &'a Support,
-    modes: Vec<Mode>,
-}
-
-struct Mode {
-    /// The V_r.
-    sandwiches: Vec<Matrix>,
-    /// What they leave of the diagonal of M_k. Keeping it keeps the shifts between modes free of curvature.
-    remainder: Vec<f64>,
-    /// Uᵀ, whose columns are the rows of U.
-    rows: Matrix,
-}
-
-impl Restricted<'_> {
-    pub fn apply(&self, step: &[f64]) -> Vec<f64> {
-        let (sizes, entries) = (&self.hessian.sizes, &self.support.entries);
-        let steps = split(step, &self.support.counts());
-        let exact = sizes.len() == 1;
-        let rises = per_mode(sizes, |k| self.modes[k].rises(if exact { &[] } else { &entries[k] }, steps[k]));
-        let coupling = self.hessian.spectrum.coupling(&rises);
-        let of_mode = |k: usize| {
-            let (mode, mut image) = (&self.modes[k], vec![0.0; entries[k].len()]);
-            mode.sandwiches.iter().for_each(|v| add_sandwich(v, &entries[k], steps[k], &mut image));
-            if !exact {
-                let diagonal =
-                    izip!(&coupling[k], &mode.remainder, &rises[k]).map(|(c, left, rise)| c + left * rise);
-                mode.add_diagonal(&diagonal.collect_vec(), &entries[k], &mut image);
-            }
-            image
-                .iter_mut()
-                .zip(&entries[k])
-                .for_each(|(value, &(i, j))| *value *= self.support.weight(k, i, j));
-            image
-        };
-        per_mode(sizes, of_mode).concat()
-    }
-
-    /// The V_r of a mode.
-    pub fn sandwiches(&self, mode: usize) -> &[Matrix] {
-        &self.modes[mode].sandwiches
-    }
-
-    /// The diagonal, without the coupling between modes.
-    pub fn diagonal(&self) -> Vec<f64> {
-        let entry = |(k, i, j): (usize, usize, usize)| {
-            let term = |v: &Matrix| v[(i, i)] * v[(j, j)] + if i == j { 0.0 } else { v[(i, j)] * v[(i, j)] };
-            self.support.weight(k, i, j) * self.modes[k].sandwiches.iter().map(term).sum::<f64>()
-        };
-        self.support.iter().map(entry).collect()
-    }
-}
-
-impl Mode {
-    /// The diagonal of Uᵀ Δ U: how the eigenvalues move.
-    fn rises(&self, entries: &[(usize, usize)], step: &[f64]) -> Vec<f64> {
-        let (mut rises, mut sum) = (vec![0.0; self.rows.nrows()], vec![0.0; self.rows.nrows()]);
-        for (&(i, j), value) in entries.iter().zip(step).rev() {
-            axpy(multiplicity(i, j) * value, self.rows.col_as_slice(i), &mut sum);
-            // Going backwards, the diagonal entry ends a column.
-            if i == j {
-                izip!(&mut rises, &mut sum, self.rows.col_as_slice(j))
-                    .for_each(|(rise, sum, u)| *rise += u * std::mem::take(sum));
-            }
-        }
-        rises
-    }
-
-    /// Adds the entries of U diag(values) Uᵀ.
-    fn add_diagonal(&self, values: &[f64], entries: &[(usize, usize)], image: &mut [f64]) {
-        let mut weighted = vec![0.0; values.len()];
-        for (out, &(i, j)) in image.iter_mut().zip(entries) {
-            if i == j {
-                izip!(&mut weighted, values, self.rows.col_as_slice(j))
-                    .for_each(|(out, value, u)| *out = value * u);
-            }
-            *out += dot(self.rows.col_as_slice(i), &weighted);
-        }
-    }
-}
-
-/// Adds the entries of V Δ V, for the Δ that has `step` at the same entries.
-pub(crate) fn add_sandwich(v: &Matrix, entries: &[(usize, usize)], step: &[f64], image: &mut [f64]) {
-    const LANES: usize = 16;
-    let d = v.nrows();
-    // (V Δ V)[i,j] = Σ_a V[a,i] (V Δ)[j,a]. Taking LANES columns j of V at a time keeps Δ V[:, j] in cache.
-    let (mut across, mut product) = (vec![[0.0; LANES]; d], vec![[0.0; LANES]; d]);
-    let (mut column, mut done) = (vec![0.0; d], 0);
-    for first in (0..d).step_by(LANES) {
-        let width = LANES.min(d - first);
-        across
-            .iter_mut()
-            .enumerate()
-            .for_each(|(a, row)| row[..width].copy_from_slice(&v.col_as_slice(a)[first..][..width]));
-        product.fill([0.0; LANES]);
-        vectorised!({
-            let mut own = [0.0; LANES];
-            for (&(i, j), &value) in entries.iter().zip(step).rev() {
-                own.iter_mut().zip(&across[i]).for_each(|(sum, x)| *sum += value * x);
-                if i == j {
-                    product[j].iter_mut().zip(&mut own).for_each(|(sum, own)| *sum += std::mem::take(own));
-                } else {
-                    product[i].iter_mut().zip(&across[j]).for_each(|(sum, x)| *sum += value * x);
-                }
-            }
-        });
-        while let Some(&(i, j)) = entries.get(done).filter(|&&(_, j)| j < first + width) {
-            if i == j {
-                column.iter_mut().zip(&product).for_each(|(out, row)| *out = row[j - first]);
-            }
-            image[done] += dot(v.col_as_slice(i), &column);
-            done += 1;
-        }
     }
 }

@@ -19,6 +19,7 @@ pub(crate) mod hessian;
 mod newton;
 mod problem;
 mod proximal;
+pub(crate) mod restricted;
 mod smooth;
 #[cfg(test)]
 mod tests;
@@ -34,6 +35,9 @@ use crate::{Error, Job, Message, Part, Result, Shape, message};
 
 /// The most iterations where the user sets no limit.
 const MOST_ITERATIONS: usize = 10_000;
+
+/// If Newton's method has spent so many eigendecompositions for nothing, ADMM gets so many times as long.
+const BACKOFF: (f64, f64) = (15.0, 3.0);
 
 /// The memory that the solver cannot do without.
 pub(crate) fn solver_bytes(shape: &Shape) -> usize {
@@ -105,7 +109,11 @@ impl Search<'_> {
             since_proximal += steps as f64;
             if !self.done() && self.best.residual < 0.3 && since_newton >= newton_cost {
                 let budget = Solver::Iterative(6.0 + self.iterations as f64 / 4.0);
-                (newton_cost, since_newton) = (newton::descend(self, budget)?, 0.0);
+                let (before, cost) = (self.best.residual, newton::descend(self, budget)?);
+                (newton_cost, since_newton) = (
+                    cost * if self.best.residual < before || cost < BACKOFF.0 { 1.0 } else { BACKOFF.1 },
+                    0.0,
+                );
             }
             if !self.done() && since_proximal >= patience * proximal::cost(&admm.sparse()) {
                 proximal::finish(self, &admm)?;

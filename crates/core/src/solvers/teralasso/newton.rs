@@ -131,13 +131,13 @@ fn iterate(
     for (&d, count, terms) in izip!(&support.sizes, support.counts(), &terms) {
         let (d, rank) = (d as f64, terms.len() as f64);
         setup += rank * d.powi(3) / 2.0 / eigen_cost(&support.sizes);
-        product += (12.0 * rank + 8.0) * (count as f64 + d) * d / eigen_cost(&support.sizes);
+        product += (5.0 * rank + 5.0) * (count as f64 + d) * d / eigen_cost(&support.sizes);
     }
     let limit = ((budget - setup) / product) as usize;
     if limit < 6 {
         return (None, 0.0);
     }
-    let hessian = hessian.restrict(support, &terms);
+    let hessian = hessian.restrict::<f32>(support, &terms);
     let diagonal = hessian.diagonal();
     let precondition = |r: &[f64]| r.iter().zip(&diagonal).map(|(r, h)| r / h).collect_vec();
     let left = std::cell::Cell::new(1.0);

@@ -14,9 +14,9 @@ use super::newton::{self, Solver};
 use super::problem::soft_threshold;
 use super::smooth::Prox;
 use super::{Problem, Search, eigen_cost};
-use crate::Result;
 use crate::kernel::dot;
 use crate::linalg::{self, Matrix};
+use crate::{Result, Width};
 
 const MOST_STEPS: usize = 80;
 
@@ -105,7 +105,7 @@ impl Subproblem<'_> {
     fn at(&self, multipliers: Vec<Matrix>, eigenvalues: Vec<Vec<f64>>) -> Result<Dual> {
         let pull = |k: usize| faer::Scale(self.sigma[k]) * &self.centre[k] - &multipliers[k];
         let (smooth, sparse) =
-            (Prox::new(self.problem, &self.sigma, pull, eigenvalues)?, self.sparse(&multipliers));
+            (Prox::new(self.problem, &self.sigma, pull, eigenvalues, Width::F64)?, self.sparse(&multipliers));
         let gap = combine(&smooth.factors, &sparse, |_| -1.0);
         Ok(Dual { multipliers, smooth, sparse, gap })
     }

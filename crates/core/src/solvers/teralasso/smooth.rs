@@ -3,10 +3,10 @@
 use itertools::{Itertools, izip};
 
 use super::Problem;
-use crate::Result;
 use crate::kernel::dot;
 use crate::linalg::{self, Eigen, Matrix, per_mode};
 use crate::model::spectrum::Spectrum;
+use crate::{Result, Width};
 
 /// The minimiser X of f(X) + Σ_k (σ_k ‖X_k‖² / 2 − ⟨B_k, X_k⟩) / d_k, for the smooth part f.
 ///
@@ -24,11 +24,12 @@ impl Prox {
         sigma: &[f64],
         pull: impl Fn(usize) -> Matrix + Sync,
         guess: Vec<Vec<f64>>,
+        width: Width,
     ) -> Result<Self> {
         let decompose = |mode: usize| {
             let mut side = pull(mode);
             linalg::add_scaled(-1.0, &problem.grams[mode], &mut side);
-            Eigen::of(&side)
+            if width == Width::F32 { Eigen::of_in::<f32>(&side) } else { Eigen::of(&side) }
         };
         let mut eigen: Vec<_> = per_mode(&problem.sizes, decompose).into_iter().try_collect()?;
         let targets = eigen.iter().map(|eigen| eigen.values.clone()).collect_vec();

@@ -84,7 +84,7 @@ fn every_form_of_the_hessian_is_the_derivative_of_the_gradient() {
     let exact = |step: &[f64]| support.gather(&hessian.apply(&support.scatter(step), &[0.0; 3]));
     let solved = hessian.solve(&support, &[1e-12; 3], expected.clone(), |_| false).unwrap();
     for found in
-        [exact(&step), hessian.restrict(&support, &hessian.terms(1e-12)).apply(&step), exact(&solved)]
+        [exact(&step), hessian.restrict::<f64>(&support, &hessian.terms(1e-12)).apply(&step), exact(&solved)]
     {
         assert!(
             found.iter().zip_eq(&expected).all(|(a, b)| (a - b).abs() < 1e-7),
