@@ -205,10 +205,44 @@ def score(path: str, model_path: str) -> None:
 
 
 def reshaped(path: str, shape: str) -> list[Array]:
-    """The Grams of a wide or a long table, which Polars turns into an array first."""
-    frame = pl.read_parquet(path)
-    cells = frame.sort(frame.columns[:-1])["value"].to_numpy() if "value" in frame else frame.to_numpy(order="c")
+    """The Grams of a table with cells in its rows or its columns, which Polars turns into an array first."""
+    frame = pl.read_csv(path) if path.endswith(".csv") else pl.read_parquet(path)
+    keys = [name for name in frame.columns if name in ("trial", "i", "j", "k")]
+    cells = (frame.sort(keys).drop(keys) if keys else frame).to_numpy(order="c")
     return mode_grams(centred(cells.reshape(-1, *map(int, shape.split(",")))))
+
+
+def filled(path: str, shape: str) -> list[Array]:
+    frame, matrix = pl.read_parquet(path), np.zeros(tuple(map(int, shape.split(","))))
+    matrix[frame["i"], frame["j"]] = frame["value"]
+    return mode_grams(centred(matrix[None]))
+
+
+def masked(path: str, _: str) -> list[Array]:
+    samples = load(path)
+    return mode_grams(centred(samples[:, ~np.isnan(samples).all(axis=(0, 3))]))
+
+
+def with_gaps(path: str) -> list[Array]:
+    """Expectation-maximisation for matrices, with a loop over the samples."""
+    samples = load(path).astype(float)
+    (n, rows, columns), mean = samples.shape, np.nanmean(samples, axis=0).ravel()
+    flat, factors = samples.reshape(n, -1), [np.identity(rows), np.identity(columns)]
+    while True:
+        precision, done, spread = np.kron(*factors), np.nan_to_num(flat - mean), np.zeros((len(mean), len(mean)))
+        for sample, gaps in zip(done, map(np.flatnonzero, np.isnan(flat)), strict=True):
+            covariance = np.linalg.inv(precision[np.ix_(gaps, gaps)])
+            sample[gaps] = -covariance @ (precision[gaps] @ sample)
+            spread[np.ix_(gaps, gaps)] += covariance
+        shift, residual = done.mean(axis=0), 0.0
+        scatter = ((done.T @ done + spread) / n - np.outer(shift, shift)).reshape(rows, columns, rows, columns)
+        for mode, contraction in enumerate(("iajb,ab->ij", "aibj,ab->ij")):
+            gram = np.einsum(contraction, scatter, factors[1 - mode]) / len(factors[1 - mode])
+            root = np.linalg.cholesky(factors[mode])
+            residual, factors[mode] = max(residual, identity_distance(root.T @ gram @ root)), np.linalg.inv(gram)
+        mean = mean + shift
+        if residual <= TOL:
+            return factors
 
 
 if __name__ == "__main__":

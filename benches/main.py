@@ -10,10 +10,11 @@ from harness import Bench
 from interfaces import arrays, interfaces
 from jobs import jobs
 from layouts import layouts
+from options import options
 from speed import speed, sylvester, variety
 
 if __name__ == "__main__":
-    every = speed, variety, sylvester, layouts, jobs, graphs, interfaces, arrays, cluster, growth
+    every = speed, variety, sylvester, options, layouts, jobs, graphs, interfaces, arrays, cluster, growth
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True)

@@ -1,7 +1,6 @@
 """From Parquet to Grams, to the MLE and to TeraLasso, beside the baseline."""
 
 import math
-import os
 import subprocess
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import inputs
-from harness import Bench, baseline, compared, geometric_mean, header, require, require_grams, row
+from harness import Bench, baseline, compared, geometric_mean, header, require, require_grams, row, timed
 from inputs import Workload
 from tensors import centred, mode_grams, product_residual, sum_residual, sylvester_residual
 
@@ -21,31 +20,36 @@ def describe(workload: Workload) -> str:
     return f"{workload.name} ({workload.n:,} of {'x'.join(map(str, workload.shape))})"
 
 
-def peak_rate() -> float:
-    """The multiply-adds a second that all cores reach on numbers in registers."""
-    command = ["cargo", "bench", "--quiet", "--package", "kronfusion-core", "--bench", "peak"]
-    return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def product_rate() -> float:
+    """The multiply-adds a second of a large matrix product."""
+    size = 3000
+    a, b = np.random.default_rng(0).random((2, size, size))
+    return size**3 / timed(lambda: a @ b)
+
+
+def reading(path: Path) -> float:
+    return timed(lambda: subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True))
 
 
 def scans(bench: Bench, workloads: list[Workload]) -> tuple[Ratios, Ratios]:
-    peak, cores = peak_rate(), len(os.sched_getaffinity(0))
-    names = ["NumPy", "ours", "ratio"]
-    title = f"Seconds to Grams, and then to the MLE (peak: {peak / 1e9:.0f} billion multiply-adds a second)"
-    header(title, "workload", *names, "of peak", f"{cores} threads over 1", *names)
+    rate, names = product_rate(), ["NumPy", "ours", "ratio"]
+    title = (
+        f"Seconds to Grams, and then to the MLE (a matrix product has {rate / 1e9:.0f} billion multiply-adds a second)"
+    )
+    header(title, "workload", "floor", *names, *names)
     grams: Ratios = {}
     fits: Ratios = {}
     for workload in workloads:
         path = workload.file(bench.data)
         samples = centred(inputs.read(path))
-        command = ["grams", path, *["--mean", "grand"] * (workload.n == 1)]
-        serial, scan = bench.ours(*command, "--threads", 1), (bench.ours(*command), baseline("grams", path))
+        scan = bench.ours("grams", path, *["--mean", "grand"] * (workload.n == 1)), baseline("grams", path)
         require_grams(bench.result("grams")["matrices"], mode_grams(samples), workload.name)
         fit = bench.ours("fit", path), baseline("flip_flop", path)
         require(product_residual(bench.result("model")["matrices"], samples) <= TOL, f"the MLE of {workload.name}")
-        share = samples.size * sum(d + 1 for d in workload.shape) / 2 / scan[0] / peak
-        row(describe(workload), *compared(*scan), f"{share:.0%}", f"{serial / scan[0]:.2f}x", *compared(*fit))
+        floor = reading(path) + samples.size * sum(d + 1 for d in workload.shape) / 2 / rate
+        row(describe(workload), f"{floor:.3g}", *compared(*scan), *compared(*fit))
         grams[workload.name], fits[workload.name] = scan[1] / scan[0], fit[1] / fit[0]
-    row("geometric mean", "", "", geometric_mean([*grams.values()]), *[""] * 4, geometric_mean([*fits.values()]))
+    row("geometric mean", "", "", "", geometric_mean([*grams.values()]), "", "", geometric_mean([*fits.values()]))
     return grams, fits
 
 
