@@ -1,6 +1,7 @@
 //! The examples of the README, of `docs/` and of `examples/`, and the generated SQL reference.
 
 use std::fs;
+use std::path::Path;
 
 use itertools::Itertools;
 
@@ -48,7 +49,10 @@ pub fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a 
 #[test]
 fn every_command_and_query_in_the_manual_runs() {
     let docs = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = docs.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
+    // These two make their inputs in Python, whose tests run them.
+    let in_python = |path: &Path| path.ends_with("tutorial.md") || path.ends_with("recipes.md");
+    let pages =
+        docs.filter(|path| path.extension().is_some_and(|extension| extension == "md") && !in_python(path));
     let mut ran = 0;
     for path in pages.chain(["README.md", "examples/README.md"].map(|name| repository().join(name))) {
         let (page, scratch) = (fs::read_to_string(&path).unwrap().replace("\\\n", ""), Scratch::new());

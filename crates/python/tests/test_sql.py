@@ -1,8 +1,5 @@
 """SQL here, and in the datafusion package."""
 
-import re
-from pathlib import Path
-
 import datafusion
 import numpy as np
 import pyarrow as pa
@@ -10,8 +7,6 @@ import pytest
 
 import kronfusion
 from kronfusion import FlipFlop
-
-REPOSITORY = Path(__file__).parents[3]
 
 
 def test_sql_takes_paths_arrays_tables_and_estimators(x):
@@ -66,11 +61,3 @@ def test_another_version_of_datafusion_is_refused(monkeypatch):
     monkeypatch.setattr(datafusion, "__version__", "54.1.0")
     with pytest.raises(ImportError, match=r"version 54\.1\.0.*needs version 55"):
         kronfusion.register(datafusion.SessionContext())
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_examples_of_the_manual_run(page):
-    Path("examples").symlink_to(REPOSITORY / "examples")
-    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

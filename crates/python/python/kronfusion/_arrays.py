@@ -127,7 +127,9 @@ def _numbers(x: NDArray[Any], kind: str) -> NDArray[Any]:
     if x.dtype.kind == "O" and x.ndim:
         x = x.astype(np.float64)
     if x.dtype.kind == "c":
-        raise ValueError("Complex data not supported; pass real numbers, such as the real and imaginary parts as a mode")
+        raise ValueError(
+            "Complex data not supported; pass real numbers, such as the real and imaginary parts as a mode"
+        )
     if x.dtype.kind not in "biuf":
         raise ValueError(
             f"this {kind} has cells of type {x.dtype}; samples are an array of real numbers, "
