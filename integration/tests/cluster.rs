@@ -349,7 +349,9 @@ fn the_functions_run_in_an_embedders_cluster() {
     ] {
         let values = |table: String| table.lines().skip(3).filter(|row| row.starts_with('|')).join("\n");
         assert_eq!(values(rows(&theirs, sql)).replace(' ', ""), values(rows(&local, sql)).replace(' ', ""));
-        let plan = rows(&theirs, &format!("EXPLAIN {sql}"));
+        // EXPLAIN does not go through the engine's planner, which distributes the queries that are not ours.
+        let plan = runtime.block_on(async { theirs.sql(sql).await?.create_physical_plan().await }).unwrap();
+        let plan = datafusion::physical_plan::displayable(plan.as_ref()).indent(false).to_string();
         assert!(plan.contains("Network"), "{plan}");
     }
 }

@@ -1,8 +1,9 @@
 //! The flags of every command.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use kronfusion::frontend::parse_size;
 use kronfusion::{Kind, Method, Shape};
 use kronfusion_core::Graph;
@@ -22,6 +23,32 @@ pub struct Arguments {
     pub command: Command,
     #[command(flatten)]
     pub running: Running,
+}
+
+/// The heading of the less common flags that have no other.
+pub const MORE: &str = "More options";
+
+impl Arguments {
+    /// Reads a command line. To fit one screen, `--help` leaves out every flag that stands under a heading.
+    pub fn read(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let shorten = |command: clap::Command| {
+            command.mut_args(|flag| {
+                let is_rare = flag.get_help_heading().is_some();
+                flag.hide_short_help(is_rare)
+            })
+        };
+        let help = |name, action, text| Arg::new(name).long(name).global(true).action(action).help(text);
+        let command = shorten(Self::command()).mut_subcommands(shorten).disable_help_flag(true).args([
+            help("help", ArgAction::HelpShort, "Show the common flags").short('h').help_heading(None),
+            help(
+                "help-all",
+                ArgAction::HelpLong,
+                "Show every flag, such as those for other layouts, memory and clusters",
+            )
+            .help_heading(None),
+        ]);
+        Self::from_arg_matches(&command.try_get_matches_from(words)?)
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -144,7 +171,7 @@ pub struct Running {
     #[arg(long, global = true)]
     pub anonymous: bool,
     /// Replace an output that exists
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = None)]
     pub overwrite: bool,
     /// Show no progress
     #[arg(long, short, global = true)]
@@ -156,13 +183,13 @@ pub struct Aggregate {
     #[command(flatten)]
     pub samples: Samples,
     /// A JSON file with one list of index labels per mode
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = MORE)]
     pub labels: Option<PathBuf>,
     /// The .parquet, .csv, .tsv or .json file or URL to write the result to
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<String>,
     /// Print the whole result in this format, in place of the summary
-    #[arg(long)]
+    #[arg(long, help_heading = MORE)]
     pub format: Option<Format>,
     #[command(flatten)]
     pub workers: Workers,
@@ -180,7 +207,7 @@ pub struct Fit {
     #[arg(long, value_name = "COL,…", value_delimiter = ',')]
     pub group_by: Vec<String>,
     /// A model file to iterate from [for flip-flop]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = MORE)]
     pub start: Option<String>,
     #[command(flatten)]
     pub options: OptionFlags<Self>,

@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arguments::{Arguments, Command};
-use clap::Parser;
 use datafusion::error::{DataFusionError, Result};
 use kronfusion::Settings;
 use kronfusion::frontend::Words;
@@ -36,7 +35,7 @@ const GRACE: Duration = Duration::from_secs(1);
 ///
 /// This sets the size of rayon's global pool and the panic hook, so it is for a process of its own.
 pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
-    let arguments = match Arguments::try_parse_from(words) {
+    let arguments = match Arguments::read(words) {
         Ok(arguments) => arguments,
         Err(error) => {
             _ = error.print();

@@ -10,8 +10,12 @@ use kronfusion::frontend::hyphenated;
 use kronfusion_core::OptionSpec;
 use serde_json::{Map, Number, Value};
 
+use crate::arguments::MORE;
+
 /// The options that every command that reads samples has a flag of its own for.
 const OF_THE_INPUT: [&str; 3] = ["missing", "missing_value", "labels"];
+/// Those that `--help` shows.
+const COMMON: [&str; 4] = ["shrinkage", "tails", "transform", "edges"];
 
 pub fn method_parser() -> impl TypedValueParser<Value = Method> {
     let value = |method: Method| {
@@ -47,7 +51,8 @@ impl<C: Runs> OptionFlags<C> {
             help += &format!(" [default: {}]", option.default);
         }
         let flag = Arg::new(option.name).long(hyphenated(option.name)).value_name(option.value).help(help);
-        flag.action(ArgAction::Append).value_delimiter(',').allow_negative_numbers(true)
+        let heading = Some(MORE).filter(|_| !COMMON.contains(&option.name));
+        flag.help_heading(heading).action(ArgAction::Append).value_delimiter(',').allow_negative_numbers(true)
     }
 }
 

@@ -155,7 +155,10 @@ impl Call<'_> {
             models.iter().into_group_map_by(|(model, _)| (model.shape(), model.takes_gaps()))
         {
             let pairs = models.iter().flat_map(|(model, rows)| rows.iter().map(move |&row| (row, model)));
-            let (rows, model_of): (Vec<_>, Vec<_>) = pairs.sorted_by_key(|&(row, _)| row).unzip();
+            let (rows, model_of): (Vec<_>, Vec<_>) = match models[..] {
+                [(model, rows)] => (rows.clone(), vec![model; rows.len()]),
+                _ => pairs.sorted_by_key(|&(row, _)| row).unzip(),
+            };
             let mut visit = || {
                 let chosen =
                     || take(&array, &rows.iter().map(|&row| row as u64).collect::<UInt64Array>(), None);

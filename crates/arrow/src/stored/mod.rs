@@ -79,7 +79,10 @@ pub trait Stored: Sized {
             Self::read(&record)
         };
         value.map(Some).map_err(|error| {
-            Error::input(error.into_cause().message().after(format!("malformed {}: ", Self::NAME))).at(row)
+            Error::input(
+                error.into_cause().message().after(format!("expected {}, but it is malformed: ", Self::NAME)),
+            )
+            .at(row)
         })
     }
 }

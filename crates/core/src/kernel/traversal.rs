@@ -124,7 +124,9 @@ impl Traversal {
                 &Ahead::default()
             ));
         }
-        sums.norms.into_iter().flatten().take(samples.len()).collect()
+        let mut norms = sums.norms.unwrap_or_default();
+        norms.truncate(samples.len());
+        norms
     }
 }
 

@@ -26,15 +26,12 @@ pub struct Score {
     pub log_likelihood: f64,
 }
 
-/// The log density of `cells` cells at a squared distance, under the unit Gaussian or the t with these `tails`.
-pub(crate) fn standard_log_density(tails: Option<f64>, cells: f64, squared_distance: f64) -> f64 {
-    let of_tails = |nu: f64| {
-        ln_gamma((nu + cells) / 2.0)
-            - ln_gamma(nu / 2.0)
-            - cells / 2.0 * (nu / 2.0).ln()
-            - (nu + cells) / 2.0 * (squared_distance / nu).ln_1p()
-    };
-    tails.map_or(-squared_distance / 2.0, of_tails) - cells / 2.0 * TAU.ln()
+/// The log density of `cells` cells by their squared distance, under the unit Gaussian or the t with these `tails`.
+pub(crate) fn standard_log_density(tails: Option<f64>, cells: f64) -> impl Fn(f64) -> f64 {
+    let of_tails =
+        |nu: f64| ln_gamma((nu + cells) / 2.0) - ln_gamma(nu / 2.0) - cells / 2.0 * (nu / 2.0).ln();
+    let peak = tails.map_or(0.0, of_tails) - cells / 2.0 * TAU.ln();
+    move |squared| peak - tails.map_or(squared, |nu| (nu + cells) * (squared / nu).ln_1p()) / 2.0
 }
 
 impl Model {
@@ -78,10 +75,10 @@ impl Model {
     pub fn scores(&self, samples: &Samples) -> Result<Vec<Score>> {
         let (samples, p) = (&*self.transformed(samples)?, self.shape().cells());
         if samples.is_finite() {
-            let score = |squared_distance| {
-                Ok(Score { squared_distance, log_likelihood: self.log_density(squared_distance)? })
-            };
-            return self.quadratic(samples, Offset::of(&self.mean))?.into_iter().map(score).collect();
+            let density = self.log_density()?;
+            let score =
+                |squared_distance| Score { squared_distance, log_likelihood: density(squared_distance) };
+            return Ok(self.quadratic(samples, Offset::of(&self.mean))?.into_iter().map(score).collect());
         }
         let (Completed { values, observed, log_dets }, volume) =
             (self.complete(samples, None)?, self.log_volume()?);
@@ -93,7 +90,7 @@ impl Model {
         let score = |(squared_distance, observed, log_det, sample): (f64, usize, f64, &[f64])| {
             let unseen: f64 =
                 slopes.iter().zip(sample).filter(|(_, x)| x.is_nan()).map(|(slope, _)| slope).sum();
-            let density = standard_log_density(self.tails, observed as f64, squared_distance);
+            let density = standard_log_density(self.tails, observed as f64)(squared_distance);
             Score { squared_distance, log_likelihood: volume - log_det / 2.0 - unseen + density }
         };
         Ok(izip!(distances, observed, log_dets, values.chunks(p)).map(score).collect())
@@ -115,12 +112,14 @@ impl Model {
 
     /// The log density at the mean.
     pub fn peak_log_density(&self) -> Result<f64> {
-        self.log_density(0.0)
+        Ok(self.log_density()?(0.0))
     }
 
-    /// The log density of a complete sample at this squared distance.
-    pub fn log_density(&self, squared_distance: f64) -> Result<f64> {
-        Ok(self.log_volume()? + standard_log_density(self.tails, self.dimension() as f64, squared_distance))
+    /// The log density of a complete sample, by its squared distance.
+    fn log_density(&self) -> Result<impl Fn(f64) -> f64> {
+        let (volume, standard) =
+            (self.log_volume()?, standard_log_density(self.tails, self.dimension() as f64));
+        Ok(move |squared_distance| volume + standard(squared_distance))
     }
 
     /// The samples with each NaN replaced by its conditional mean. Under normal scores that is the conditional median.

@@ -94,9 +94,9 @@ pub(crate) static TAILS: OptionSpec = OptionSpec {
 
 pub(crate) static TRANSFORM: OptionSpec = OptionSpec {
     name: "transform",
-    value: "none|standardize|normal_scores",
+    value: "NAME",
     default: "none, but a sum model standardizes mixed units",
-    help: "Divide the cells that share a mean by their standard deviation, or replace their values by normal scores",
+    help: "How to rescale the cells that share a mean: standardize, normal_scores or none",
     set: |options, given| {
         given
             .read("'none', 'standardize' or 'normal_scores'", |_| true)

@@ -35,9 +35,7 @@ fn a_mode_of_lower_rank_is_fitted_in_its_subspace_on_every_route() {
         {
             assert!(distance(found, &(basis * expected * basis.transpose())) < 1e-4, "{sizes:?}");
         }
-        let density = |model: &Model, data: &Data| {
-            model.log_density(model.squared_distances(&data.samples()).unwrap()[0]).unwrap()
-        };
+        let density = |model: &Model, data: &Data| model.scores(&data.samples()).unwrap()[0].log_likelihood;
         assert!((density(&model, &outer) - density(&expected, &inner)).abs() < 1e-2);
     }
 }

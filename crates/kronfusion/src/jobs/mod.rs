@@ -2,6 +2,7 @@
 
 mod estimate;
 mod models;
+mod ordered;
 mod score;
 mod sql;
 

@@ -22,6 +22,7 @@ use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::Models;
+use super::ordered::in_row_order;
 use crate::input::{Input, Selected, Spread, Table};
 use crate::keys::describe_key;
 use crate::sources::Source;
@@ -167,7 +168,12 @@ impl<'a> Scoring<'a> {
             .chain(numbers);
         // Anything that the plan computed after the sort would be shared out between threads, and lose the order.
         let frame = self.frame.select(columns.collect_vec())?;
-        let sorted = if order.is_empty() { frame } else { frame.sort_by(order)? }.execute_stream().await?;
+        let sorted = if self.numbered {
+            let context = Arc::new(frame.task_ctx());
+            in_row_order(frame.execute_stream().await?, context)
+        } else {
+            if order.is_empty() { frame } else { frame.sort_by(order)? }.execute_stream().await?
+        };
 
         let keys: Vec<_> = self.keys.iter().filter_map(|key| sorted.schema().index_of(key).ok()).collect();
         let (gaps, shape) = (Arc::<Mutex<Gaps>>::default(), self.axes.shape().clone());

@@ -101,7 +101,7 @@ impl Profile {
         let densities = self
             .0
             .iter()
-            .map(|bin| bin.samples * standard_log_density(tails, bin.cells, scale * bin.squared));
+            .map(|bin| bin.samples * standard_log_density(tails, bin.cells)(scale * bin.squared));
         densities.sum::<f64>() + cells / 2.0 * scale.ln()
     }
 

@@ -13,6 +13,9 @@ use crate::linalg::{self, Matrix};
 use crate::samples::with_values;
 use crate::{Job, Samples, Shape, Width};
 
+/// An outlier is this many times as far, squared, as an ordinary sample.
+pub(super) const OUTLYING: f64 = 2.0;
+
 /// Whether a pass for `modes` must whiten mode `k`. A lone mode is whitened afterwards, on its small Gram.
 fn whitens(modes: &[usize], k: usize) -> bool {
     modes != [k]
@@ -117,8 +120,6 @@ impl Held {
     ///
     /// Each comes with its squared distance under the `roots`.
     pub fn stratified(&self, n: f64, furthest: &[(f64, Samples)], roots: &[Matrix]) -> Self {
-        /// An outlier is this many times as far, squared, as the median sample.
-        const OUTLYING: f64 = 2.0;
         let traversal = Traversal::new(&self.shape, roots.iter().map(Some));
         let of_batch = |samples| traversal.norms(samples, Offset::of(&self.centre), 0..roots.len());
         let distances = self.batches.iter().filter(|_| !furthest.is_empty()).map(of_batch).collect_vec();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::held::{Corrected, Held, Whitened};
+use super::held::{Corrected, Held, OUTLYING, Whitened};
 use super::subspace::Subspace;
 use crate::passes::{Digest, Pass, Scans, TraceAccumulator, TracesRequest};
 use crate::{Axes, Matrix, Part, Result, Samples, ensure, linalg};
@@ -94,6 +94,7 @@ pub(crate) struct Scanned {
     /// Where the samples lie, if the solver works in coordinates of its own.
     subspace: Option<Arc<Subspace>>,
     /// How many of the furthest samples a scan brings back, and those of the last with their squared distances.
+    /// After a scan that finds no outlier, none are asked for.
     wanted: usize,
     furthest: Vec<(f64, Samples)>,
 }
@@ -159,6 +160,10 @@ impl Scanned {
             ]
         );
         self.scans.sketch.get_or_init(|| furthest.split_off(scan.distances.len()));
+        let ordinary = linalg::mean_diagonal(&scan.traces[0]) * self.axes.shape().cells() as f64;
+        if scan.distances.first().is_some_and(|&furthest| furthest < OUTLYING * ordinary) {
+            self.wanted = 0;
+        }
         self.furthest = scan.distances.into_iter().zip(furthest).collect();
         Ok(scan.traces)
     }
