@@ -156,6 +156,9 @@ fn a_window_spans_neither_two_recordings_nor_a_gap() {
         "fit long.csv --sample run --modes time --columns ch_* --window 13",
         &["shorter --window"],
     );
+    fs::write(scratch.path("long.csv"), format!("run,time,ch_a,ch_b\n{}", rows.lines().rev().join("\n")))
+        .unwrap();
+    assert_eq!(firsts(""), [100, 106, 200, 204, 208]);
 }
 
 #[test]

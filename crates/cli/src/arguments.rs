@@ -37,7 +37,9 @@ impl Arguments {
                 flag.hide_short_help(is_rare)
             })
         };
-        let help = |name, action, text| Arg::new(name).long(name).global(true).action(action).help(text);
+        let help = |name, action, text| {
+            Arg::new(name).long(name).global(true).action(action).help(text).display_order(usize::MAX)
+        };
         let command = shorten(Self::command()).mut_subcommands(shorten).disable_help_flag(true).args([
             help("help", ArgAction::HelpShort, "Show the common flags").short('h').help_heading(None),
             help(

@@ -1,10 +1,13 @@
 //! What is done to each value before a model sees it. A model keeps its transform, and applies it to new samples.
 
+use std::hint::select_unpredictable;
+
 use itertools::{Itertools, izip};
 use serde::{Deserialize, Serialize};
 use statrs::function::erf::erfc_inv;
 
-use crate::{Alignment, Result, Samples, Shape, ensure, kernel, wire};
+use crate::samples::with_values;
+use crate::{Alignment, Real, Result, Samples, Shape, ensure, kernel, wire};
 
 /// An increasing function for each cell. Cells that share a mean share it too.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -70,16 +73,40 @@ impl Quantiles {
     }
 }
 
-/// The line through the points (`from`, `to`) at x. It is level beyond them, and keeps a NaN.
-fn interpolate(x: f64, from: &[f64], to: &[f64]) -> f64 {
-    match from.partition_point(|&knot| knot <= x) {
+/// Calls `each(row, value, place)` for one `cell` of whole samples, with how many ascending `knots` are below that value.
+///
+/// Several binary searches go in step, so that each waits for memory while the others work.
+pub(crate) fn search_cell<T: Real>(
+    (values, p): (&[T], usize),
+    cell: usize,
+    knots: &[f64],
+    mut each: impl FnMut(usize, f64, usize),
+) {
+    const AT_ONCE: usize = 16;
+    let n = if knots.is_empty() { 0 } else { values.len() / p };
+    for first in (0..n).step_by(AT_ONCE) {
+        let wanted: [f64; AT_ONCE] =
+            std::array::from_fn(|at| values[(first + at).min(n - 1) * p + cell].widen());
+        let (mut places, mut left) = ([0; AT_ONCE], knots.len());
+        while left > 1 {
+            let half = left / 2;
+            for (place, &x) in izip!(&mut places, &wanted) {
+                *place = select_unpredictable(knots[*place + half] < x, *place + half, *place);
+            }
+            left -= half;
+        }
+        izip!(first..n, wanted, places)
+            .for_each(|(row, x, at)| each(row, x, at + usize::from(knots[at] < x)));
+    }
+}
+
+/// The line through the points (`from`, `to`) at x, which has so many of them `below` it. It is level beyond them, and keeps a NaN.
+fn interpolate(x: f64, below: usize, from: &[f64], to: &[f64]) -> f64 {
+    match below {
         _ if x.is_nan() => x,
         0 => to[0],
-        above if above == from.len() => to[above - 1],
-        above => {
-            let share = (x - from[above - 1]) / (from[above] - from[above - 1]);
-            to[above - 1] + share * (to[above] - to[above - 1])
-        }
+        _ if below == from.len() => to[below - 1],
+        _ => to[below] - (from[below] - x) / (from[below] - from[below - 1]) * (to[below] - to[below - 1]),
     }
 }
 
@@ -133,7 +160,9 @@ impl Transform {
                 for (cell, Quantiles { values: from, scores }) in
                     sets.iter().map(|&set| &quantiles[set]).enumerate()
                 {
-                    values.iter_mut().skip(cell).step_by(p).for_each(|x| *x = interpolate(*x, from, scores));
+                    with_values!(samples, |given| search_cell((given, p), cell, from, |row, x, below| {
+                        values[row * p + cell] = interpolate(x, below, from, scores)
+                    }));
                 }
                 Samples::new(samples.shape().clone(), values)
             }
@@ -148,7 +177,8 @@ impl Transform {
             }
             Self::NormalScores { sets, quantiles } => {
                 for (x, &set) in izip!(values, sets.iter().cycle()) {
-                    *x = interpolate(*x, &quantiles[set].scores, &quantiles[set].values);
+                    let Quantiles { values, scores } = &quantiles[set];
+                    *x = interpolate(*x, scores.partition_point(|score| score < x), scores, values);
                 }
             }
         }

@@ -93,7 +93,7 @@ def test_anndata_sparse_matrices_and_their_exports():
         assert labels(found)[1] == [cells, genes]
     assert "--modes cell,gene --value count --fill 0" in run("inspect", "long.csv")
     assert "--modes cell --columns" in run("inspect", "matrix.csv")
-    assert_same_model(FlipFlop().fit(scipy.sparse.coo_array(counts)), FlipFlop().fit(counts))
+    assert_same_model(Gemini(0.2).fit(scipy.sparse.coo_array(counts)), Gemini(0.2).fit(counts))
 
 
 def test_arrays_on_disk_are_read_in_blocks():

@@ -19,9 +19,9 @@ REPOSITORY = Path(__file__).parents[3]
 
 def readers_objects():
     """What the recipes take the reader to have."""
-    subjects = np.arange(200) % 10
+    subjects = np.arange(200) % 20
     trials, info = draw((5, 12), 200), mne.create_info(["Fz", "Cz", "Pz", "O1", "O2"], 100.0, "eeg")
-    metadata = pd.DataFrame({"subject": subjects, "group": subjects < 5})
+    metadata = pd.DataFrame({"subject": subjects, "group": subjects < 10})
     cells, genes = (pd.DataFrame(index=[f"{name}{at}" for at in range(size)]) for name, size in (("c", 60), ("g", 40)))
     counts = np.random.default_rng(0).poisson(np.exp(draw((60, 40), 1)[0] / 2)).astype(float)
     grid = np.where(np.arange(20).reshape(4, 5) % 3, draw((6, 4, 5), 90), np.nan)

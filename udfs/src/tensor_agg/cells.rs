@@ -6,12 +6,14 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, Float64Array, Int64Array, LargeListArray,
-    StringArray, UInt32Array,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, BooleanBufferBuilder, Int64Array,
+    LargeListArray, PrimitiveArray, StringArray, UInt32Array,
 };
-use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use datafusion::arrow::compute::{cast, take};
-use datafusion::arrow::datatypes::{DataType, Field, Float64Type, Int64Type, UInt32Type};
+use datafusion::arrow::datatypes::{
+    ArrowNativeType, DataType, Field, Float32Type, Float64Type, Int64Type, UInt32Type,
+};
 use datafusion::common::{exec_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
@@ -31,25 +33,52 @@ struct Place {
     position: u32,
 }
 
-/// Some rows, with a run of values for each.
-#[derive(Debug, Clone, Default)]
-struct Rows {
-    places: Vec<Place>,
-    values: Vec<f64>,
+/// The types that cells are gathered in.
+pub(super) trait Float: ArrowNativeType {
+    type Arrow: ArrowPrimitiveType<Native = Self>;
+    const WIDTH: Width;
+
+    fn narrow(value: f64) -> Self;
 }
 
-impl Rows {
-    fn iter(&self, run: usize) -> impl Iterator<Item = (Place, &[f64])> {
+impl Float for f32 {
+    type Arrow = Float32Type;
+    const WIDTH: Width = Width::F32;
+
+    fn narrow(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Float for f64 {
+    type Arrow = Float64Type;
+    const WIDTH: Width = Width::F64;
+
+    fn narrow(value: f64) -> Self {
+        value
+    }
+}
+
+/// Some rows, with a run of values for each.
+#[derive(Debug, Clone)]
+struct Rows<T: Float> {
+    places: Vec<Place>,
+    values: ScalarBuffer<T>,
+}
+
+impl<T: Float> Rows<T> {
+    fn iter(&self, run: usize) -> impl Iterator<Item = (Place, &[T])> {
         self.places.iter().copied().zip(self.values.chunks_exact(run))
     }
 
-    fn of<'a>(rows: impl Iterator<Item = (Place, &'a [f64])>) -> Self {
-        let mut all = Self::default();
-        for (place, values) in rows {
-            all.places.push(place);
-            all.values.extend_from_slice(values);
+    fn of<'a>(rows: impl Iterator<Item = (Place, &'a [T])>) -> Self {
+        let (mut places, mut values) = (Vec::new(), Vec::new());
+        for (place, own) in rows {
+            places.push(place);
+            values.extend_from_slice(own);
         }
-        all
+        values.shrink_to_fit();
+        Self { places, values: values.into() }
     }
 }
 
@@ -57,14 +86,13 @@ impl Rows {
 pub(super) const CELL_BYTES: usize = 2 * (size_of::<Place>() + size_of::<f64>());
 
 /// Most runs are one value, for which a call to `memcpy` is slow.
-fn copy(from: &[f64], to: &mut [f64]) {
+fn copy<T: Float>(from: &[T], to: &mut [T]) {
     if let [value] = *from { to[0] = value } else { to[..from.len()].copy_from_slice(from) }
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Cells {
+pub(super) struct Cells<T: Float> {
     shape: Shape,
-    width: Width,
     axes: Axes,
     /// How many cells a row has.
     run: usize,
@@ -73,24 +101,19 @@ pub(super) struct Cells {
     leaves_faults: bool,
     groups: usize,
     /// In the order of arrival, a batch at a time, so that growing never copies.
-    batches: Vec<Rows>,
+    batches: Vec<Rows<T>>,
     bytes: usize,
 }
 
-impl Cells {
-    pub fn new(
-        axes: Axes,
-        (width, run): (Width, usize),
-        fill: Option<f64>,
-        leaves_faults: bool,
-    ) -> Result<Self> {
+impl<T: Float> Cells<T> {
+    pub fn new(axes: Axes, run: usize, fill: Option<f64>, leaves_faults: bool) -> Result<Self> {
         let shape = axes.shape().clone();
         if !(0..shape.order()).any(|mode| shape.stride(mode) == run) {
             return plan_err!(
                 "tensor_agg was given {run} cells in a row, which are not the last modes of shape {shape}"
             );
         }
-        Ok(Self { shape, width, axes, run, fill, leaves_faults, groups: 0, batches: Vec::new(), bytes: 0 })
+        Ok(Self { shape, axes, run, fill, leaves_faults, groups: 0, batches: Vec::new(), bytes: 0 })
     }
 
     pub fn at_least(&mut self, groups: usize) -> &mut Self {
@@ -98,14 +121,14 @@ impl Cells {
         self
     }
 
-    fn append(&mut self, rows: Rows, groups: usize) {
+    fn append(&mut self, rows: Rows<T>, groups: usize) {
         self.at_least(groups).bytes +=
-            rows.places.capacity() * size_of::<Place>() + rows.values.capacity() * size_of::<f64>();
+            rows.places.capacity() * size_of::<Place>() + size_of_val(&rows.values[..]);
         self.batches.push(rows);
     }
 
     /// The rows of the groups to emit, and how many each has.
-    fn take(&mut self, emit_to: EmitTo) -> (Vec<Rows>, Vec<usize>) {
+    fn take(&mut self, emit_to: EmitTo) -> (Vec<Rows<T>>, Vec<usize>) {
         let (groups, run) =
             (if let EmitTo::First(groups) = emit_to { groups } else { self.groups }, self.run);
         let mut batches = std::mem::take(&mut self.batches);
@@ -124,19 +147,23 @@ impl Cells {
     }
 
     /// The values of some rows, with a NaN for each null.
-    fn values(&self, array: &ArrayRef) -> Result<Vec<f64>> {
+    fn values(&self, array: &ArrayRef) -> Result<ScalarBuffer<T>> {
         let numbers =
-            cast(array.as_fixed_size_list_opt().map_or(array, |lists| lists.values()), &DataType::Float64)?;
+            cast(array.as_fixed_size_list_opt().map_or(array, |lists| lists.values()), &T::Arrow::DATA_TYPE)?;
         let nulls = [(numbers.logical_nulls(), 1), (array.logical_nulls(), self.run)];
-        let own = numbers.as_primitive::<Float64Type>().values().clone();
-        drop(numbers);
-        let mut values = Vec::from(own);
+        let own = numbers.as_primitive::<T::Arrow>().values();
+        if nulls.iter().all(|(valid, _)| valid.is_none()) {
+            return Ok(own.clone());
+        }
+        let mut values = own.to_vec();
         for (valid, run) in nulls {
             valid.iter().for_each(|valid| {
-                (!valid.inner()).set_indices().for_each(|at| values[at * run..][..run].fill(f64::NAN))
+                (!valid.inner())
+                    .set_indices()
+                    .for_each(|at| values[at * run..][..run].fill(T::narrow(f64::NAN)))
             });
         }
-        Ok(values)
+        Ok(values.into())
     }
 
     /// One column of indices for each mode.
@@ -199,7 +226,7 @@ impl Cells {
     }
 }
 
-impl GroupsAccumulator for Cells {
+impl<T: Float> GroupsAccumulator for Cells<T> {
     fn update_batch(
         &mut self,
         values: &[ArrayRef],
@@ -244,7 +271,7 @@ impl GroupsAccumulator for Cells {
         let ((batches, counts), run) = (self.take(emit_to), self.run);
         let offsets = |run: usize| OffsetBuffer::<i64>::from_lengths(counts.iter().map(|count| count * run));
         let (mut next, total) = (offsets(1).to_vec(), counts.iter().sum());
-        let (mut positions, mut values) = (vec![0; total], vec![0.0; total * run]);
+        let (mut positions, mut values) = (vec![0; total], vec![T::default(); total * run]);
         for rows in batches {
             for (place, own) in rows.iter(run) {
                 let at = &mut next[place.group as usize];
@@ -263,7 +290,7 @@ impl GroupsAccumulator for Cells {
         };
         Ok(vec![
             list(Arc::new(UInt32Array::from(positions)), 1),
-            list(Arc::new(Float64Array::from(values)), run),
+            list(Arc::new(PrimitiveArray::<T::Arrow>::new(values.into(), None)), run),
         ])
     }
 
@@ -281,13 +308,17 @@ impl GroupsAccumulator for Cells {
                     .map(|&position| Place { group: group as u32, position }),
             );
         }
-        let values = values.values().as_primitive::<Float64Type>().values()[items(values)].to_vec();
+        let values = values
+            .values()
+            .as_primitive::<T::Arrow>()
+            .values()
+            .slice(items(values).start, items(values).len());
         self.append(Rows { places, values }, total);
         Ok(())
     }
 
     fn convert_to_state(&self, values: &[ArrayRef], filter: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
-        let mut rows = Self::new(self.axes.clone(), (self.width, self.run), self.fill, false)?;
+        let mut rows = Self::new(self.axes.clone(), self.run, self.fill, false)?;
         rows.update_batch(values, &(0..values[0].len()).collect_vec(), filter, values[0].len())?;
         rows.state(EmitTo::All)
     }
@@ -308,7 +339,7 @@ impl GroupsAccumulator for Cells {
             .or_fail();
         }
         let (mut values, mut seen) =
-            (vec![self.fill.unwrap_or(0.0); total], BooleanBufferBuilder::new(total / run));
+            (vec![T::narrow(self.fill.unwrap_or(0.0)); total], BooleanBufferBuilder::new(total / run));
         seen.append_n(total / run, false);
         let mut faulty = counts.iter().map(|&count| !fits(count) && count != 0).collect_vec();
         let starts = offsets.iter().map(|&offset| offset as usize / run).collect_vec();
@@ -342,11 +373,11 @@ impl GroupsAccumulator for Cells {
             }
             faults[first] = serde_json::to_string(&fault).ok();
         }
-        let values = Float64Array::from(values);
+        let values = PrimitiveArray::<T::Arrow>::new(values.into(), None);
         let steps = OffsetBuffer::from_repeated_length(self.shape.order(), counts.len());
         let present = counts.iter().map(|&count| count > 0).collect();
         let tensors =
-            tensor::shaped((offsets, &values), (steps, sizes), Some(present), self.width).or_fail()?;
+            tensor::shaped((offsets, &values), (steps, sizes), Some(present), T::WIDTH).or_fail()?;
         Ok(if self.leaves_faults {
             finished::join(tensors, Arc::new(StringArray::from(faults)))
         } else {

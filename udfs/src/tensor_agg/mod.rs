@@ -4,7 +4,7 @@ mod cells;
 
 use std::sync::{Arc, LazyLock};
 
-use cells::Cells;
+use cells::{Cells, Float};
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{ScalarValue, plan_err};
@@ -84,14 +84,14 @@ impl TensorAgg {
         axes(&arguments::constant(&arguments[2], "the shape of tensor_agg")?)
     }
 
-    fn cells(&self, args: &AccumulatorArgs<'_>) -> Result<Cells> {
+    fn cells<T: Float>(&self, args: &AccumulatorArgs<'_>) -> Result<Cells<T>> {
         let fill =
             |fill| match arguments::constant(fill, "the fill of tensor_agg")?.cast_to(&DataType::Float64)? {
                 ScalarValue::Float64(Some(fill)) => Result::<_>::Ok(fill),
                 _ => Ok(f64::NAN),
             };
         let (fill, value) = (args.exprs.get(3).map(fill).transpose()?, args.expr_fields[0].data_type());
-        Cells::new(Self::axes(args.exprs)?, (width(value), item(value).1), fill, self.leaves_faults)
+        Cells::new(Self::axes(args.exprs)?, item(value).1, fill, self.leaves_faults)
     }
 }
 
@@ -184,11 +184,20 @@ impl AggregateUDFImpl for TensorAgg {
                 true,
             ))
         };
-        Ok([("cells", DataType::UInt32), ("values", DataType::Float64)].map(list).into())
+        let is_narrow = width(args.input_fields[0].data_type()) == Width::F32;
+        Ok([
+            ("cells", DataType::UInt32),
+            ("values", if is_narrow { DataType::Float32 } else { DataType::Float64 }),
+        ]
+        .map(list)
+        .into())
     }
 
     fn accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(OneTensor(self.cells(&args)?)))
+        Ok(match width(args.expr_fields[0].data_type()) {
+            Width::F32 => Box::new(OneTensor::<f32>(self.cells(&args)?)),
+            Width::F64 => Box::new(OneTensor::<f64>(self.cells(&args)?)),
+        })
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs<'_>) -> bool {
@@ -196,14 +205,17 @@ impl AggregateUDFImpl for TensorAgg {
     }
 
     fn create_groups_accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(self.cells(&args)?))
+        Ok(match width(args.expr_fields[0].data_type()) {
+            Width::F32 => Box::new(self.cells::<f32>(&args)?),
+            Width::F64 => Box::new(self.cells::<f64>(&args)?),
+        })
     }
 }
 
 #[derive(Debug)]
-struct OneTensor(Cells);
+struct OneTensor<T: Float>(Cells<T>);
 
-impl Accumulator for OneTensor {
+impl<T: Float> Accumulator for OneTensor<T> {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         self.0.update_batch(values, &vec![0; values[0].len()], None, 1)
     }

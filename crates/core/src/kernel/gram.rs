@@ -37,8 +37,8 @@ impl FibreSums {
 
     /// `scale` Σ x xᵀ.
     pub fn gram(&self, scale: f64) -> Mat<f64> {
-        let mut gram = faer::Scale(scale) * MatRef::from_row_major_slice(&self.products, self.d, self.d);
-        crate::linalg::mirror(gram.as_mut());
+        let mut gram = faer::Scale(scale) * MatRef::from_column_major_slice(&self.products, self.d, self.d);
+        crate::linalg::mirror(gram.as_mut().transpose_mut());
         gram
     }
 

@@ -3,6 +3,7 @@
 //! ‖A x‖² is a quadratic in the entries of the factors. Its terms within a mode follow from that mode's Gram. Those between
 //! two modes are too many to keep for all entries, but cost little for a sparse working set of them.
 
+use faer::MatRef;
 use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
@@ -56,6 +57,18 @@ impl Crossed {
         }
         for ((k, l), block) in (0..shape.order()).tuple_combinations().zip(&mut self.blocks) {
             let (runs, width) = by_two_modes(shape, values, (k, l));
+            if is_crowded(shape, entries, (k, l)) {
+                let cells =
+                    MatRef::from_column_major_slice(runs.as_flattened(), width * LANES, runs.len() / width);
+                let (scatter, d) = (linalg::symmetric_product(cells.transpose(), cells), shape.sizes()[l]);
+                for (column, &(i, j)) in block.col_iter_mut().zip(&entries[k]) {
+                    for (out, &(a, b)) in column.iter_mut().zip(&entries[l]) {
+                        let products = scatter[(j * d + b, i * d + a)] + scatter[(j * d + a, i * d + b)];
+                        *out += multiplicity(i, j) / 2.0 * multiplicity(a, b) * products;
+                    }
+                }
+                continue;
+            }
             let slab = |i: usize| &runs[i * shape.sizes()[l] * width..][..shape.sizes()[l] * width];
             let least = if kernel::worth_threads(16 * block.nrows() * block.ncols() * width) {
                 1
@@ -100,6 +113,15 @@ impl Crossed {
             self.blocks.into_iter().map(|block| faer::Scale((self.shape.cells() as f64).recip()) * block);
         izip!(plus, minus).map(|(plus, minus)| plus - minus).chain(blocks).collect()
     }
+}
+
+/// Whether two modes have so many entries that one matrix product for all pairs of their cells is quicker.
+fn is_crowded(shape: &Shape, entries: &[Vec<(usize, usize)>], (k, l): (usize, usize)) -> bool {
+    /// A pair of entries takes as long as this many entries of that product, which should stay within 8 MB.
+    const SLOWER: usize = 12;
+    const MOST_CELLS: usize = 1000;
+    let cells = shape.sizes()[k] * shape.sizes()[l];
+    cells <= MOST_CELLS && cells * cells <= SLOWER * entries[k].len() * entries[l].len()
 }
 
 /// The values with modes k and l first, and for each pair of their indices all others in a run of so many vectors.

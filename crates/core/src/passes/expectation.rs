@@ -117,7 +117,8 @@ impl ExpectationPass {
         if !at_once {
             self.traversal.stream(std::slice::from_ref(&weighted), Offset::Level(0.0), &mut self.sums);
         }
-        self.kept.extend(keep.then_some(weighted));
+        // Folds go by the hashes of the samples as they were read, which no rounding of the model changes.
+        self.kept.extend(keep.then(|| weighted.with_origins(Some(samples.origins().into_owned()))));
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Pass;
 use crate::samples::with_values;
+use crate::transform::search_cell;
 use crate::units::hash;
 use crate::wire::Floats;
 use crate::{Axes, Centring, Job, Quantiles, Real, Result, Samples, Shape, ensure};
@@ -169,15 +170,16 @@ impl Pass for RankCounts {
     fn push(&mut self, samples: &Samples) -> Result<()> {
         for (cell, &set) in self.sets.iter().enumerate() {
             let (knots, counts) = (&self.knots[set], &mut self.counts[set]);
-            with_values!(samples, |values| for x in
-                values.iter().skip(cell).step_by(self.sets.len()).filter(|x| x.finite())
-            {
-                let at = knots.partition_point(|&knot| knot < x.widen());
-                counts
-                    .get_mut(at)
-                    .into_iter()
-                    .for_each(|counts| counts[usize::from(knots[at] == x.widen())] += 1);
-            });
+            with_values!(samples, |values| search_cell(
+                (values, self.sets.len()),
+                cell,
+                knots,
+                |_, x, at| {
+                    if x.is_finite() && at < knots.len() {
+                        counts[at][usize::from(knots[at] == x)] += 1;
+                    }
+                }
+            ));
         }
         Ok(())
     }

@@ -208,3 +208,12 @@ fn beyond_memory_the_options_give_the_same_models_in_few_scans() {
         }
     }
 }
+
+#[test]
+fn the_chosen_shrinkage_of_weighted_samples_does_not_depend_on_their_order() {
+    let data = with_gaps(&Data::new(&[4, 5], 24, 2, 3));
+    let reversed = data.map(|row, cell, _| data.rows[(23 - row, cell)]);
+    let given = json!({"missing": "em", "tails": 5, "shrinkage": "auto"});
+    let [a, b] = [data, reversed].map(|data| fit(Method::FlipFlop, &data, given.clone()).shrinkage.unwrap());
+    assert_eq!(a, b);
+}

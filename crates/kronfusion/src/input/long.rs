@@ -147,8 +147,9 @@ fn axes(modes: &[String], levels: &[ArrayRef], inner: Option<&Axes>) -> Result<A
 
 /// The values of an index column, ascending.
 async fn levels(frame: DataFrame, table: &Table, name: &str) -> Result<ArrayRef> {
-    let distinct = frame.select([ident(name)])?.distinct()?.sort_by(vec![ident(name)])?;
-    let batches = distinct.limit(0, Some(MOST_INDICES + 1))?.collect().await?;
+    // A limit after the sort would make DataFusion keep a heap of the groups, which takes ten times as long.
+    let distinct = frame.select([ident(name)])?.distinct()?.limit(0, Some(MOST_INDICES + 1))?;
+    let batches = distinct.sort_by(vec![ident(name)])?.collect().await?;
     let levels = batches
         .iter()
         .map(|batch| batch.column(0).as_ref())

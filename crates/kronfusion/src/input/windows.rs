@@ -120,14 +120,12 @@ impl Window {
         (cells, name): (Expr, &str),
     ) -> Result<DataFrame> {
         let order = keys.iter().map(ident).chain([ident(time)]).collect_vec();
-        let mut sorted = frame
-            .select([order.clone(), vec![cells.alias(name)]].concat())?
-            .sort_by(order)?
-            .execute_stream()
-            .await?;
-        let mut rows = Kept::new(sorted.schema(), &ctx.runtime_env());
-        while let Some(batch) = sorted.try_next().await? {
-            rows.push(batch)?;
+        let frame = frame.select([order.clone(), vec![cells.alias(name)]].concat())?;
+        // Recordings are nearly always stored in order, and then need no sort.
+        let mut rows = keep(ctx, frame.clone()).await?;
+        if !rows.sort_chunks(order.len())? {
+            drop(rows);
+            rows = keep(ctx, frame.sort_by(order)?).await?;
         }
         let (starts, last) = (self.starts(&rows)?, keys.len() + 1);
         if starts.is_empty() {
@@ -186,6 +184,15 @@ impl Window {
             .with_names(Some([vec![time.into()], names].concat().into()))?
             .with_labels(labels)
     }
+}
+
+async fn keep(ctx: &SessionContext, frame: DataFrame) -> Result<Kept> {
+    let mut batches = frame.execute_stream().await?;
+    let mut rows = Kept::new(batches.schema(), &ctx.runtime_env());
+    while let Some(batch) = batches.try_next().await? {
+        rows.push(batch)?;
+    }
+    Ok(rows)
 }
 
 /// The cells of some rows. Those of a null row are null already.

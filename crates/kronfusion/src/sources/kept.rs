@@ -11,6 +11,7 @@ use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::arrow::ipc::reader::StreamDecoder;
 use datafusion::arrow::ipc::writer::StreamWriter;
+use datafusion::arrow::row::{RowConverter, SortField};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::utils::memory::RecordBatchMemoryCounter;
 use datafusion::error::{DataFusionError, Result};
@@ -51,6 +52,28 @@ impl Kept {
     /// The rows that lie together.
     pub fn chunks(&self) -> Vec<Range<usize>> {
         self.chunks.iter().map(|(rows, _)| rows.clone()).collect()
+    }
+
+    /// Puts the chunks in the order of the first so many columns, and says whether all rows are then in that order.
+    pub fn sort_chunks(&mut self, keys: usize) -> Result<bool> {
+        let fields =
+            self.schema.fields()[..keys].iter().map(|field| SortField::new(field.data_type().clone()));
+        let (converter, mut sorted) = (RowConverter::new(fields.collect())?, Vec::new());
+        for (at, (_, chunk)) in self.chunks.iter().enumerate() {
+            let rows = converter.convert_columns(&self.batch(chunk)?.columns()[..keys])?;
+            if !rows.iter().is_sorted() {
+                return Ok(false);
+            }
+            sorted.extend(
+                rows.iter().next().zip(rows.iter().next_back()).map(|(a, b)| (a.owned(), b.owned(), at)),
+            );
+        }
+        sorted.sort();
+        let mut chunks = std::mem::take(&mut self.chunks).into_iter().map(Some).collect_vec();
+        for (rows, chunk) in sorted.iter().filter_map(|&(.., at)| chunks[at].take()) {
+            self.chunks.push((self.len()..self.len() + rows.len(), chunk));
+        }
+        Ok(sorted.iter().tuple_windows().all(|(before, after)| before.1 <= after.0))
     }
 
     pub fn push(&mut self, batch: RecordBatch) -> Result<()> {

@@ -163,14 +163,20 @@ impl TextFile {
             .with_header(has_header)
             .with_delimiter(self.delimiter());
         let mut row = 1 + usize::from(has_header) + self.dialect.skip_rows;
-        for batch in
-            reader.with_batch_size((BATCH_FIELDS / own.len()).max(64)).build_buffered(self.text()?)?
-        {
-            let batch = batch.or_else(|fault| self.diagnose(fault.into()))?;
+        let mut batches =
+            reader.with_batch_size((BATCH_FIELDS / own.len()).max(64)).build_buffered(self.text()?)?;
+        let mut next = batches.next();
+        while let Some(batch) = next {
+            let (batch, mut values) = (batch.or_else(|fault| self.diagnose(fault.into()))?, Vec::new());
             let read =
                 |(column, &at): (&mut TextColumn, &usize)| column.read(batch.column(at), row, &self.dialect);
-            let values =
-                izip!(&mut *columns, &places).collect_vec().into_par_iter().map(read).collect::<Vec<_>>();
+            // This thread splits the next batch into fields while the others read the numbers of this one.
+            next = rayon::in_place_scope(|scope| {
+                scope.spawn(|_| {
+                    values = izip!(&mut *columns, &places).collect_vec().into_par_iter().map(read).collect()
+                });
+                batches.next()
+            });
             row += batch.num_rows();
             // Spreadsheets save rows that were once used as separators alone.
             let is_used = (0..batch.num_rows())

@@ -60,8 +60,9 @@ def named(samples: Any, settings: dict[str, Any]) -> Named:
 
 
 def _of_xarray(data: Any, settings: dict[str, Any]) -> Named:
+    value = settings.pop("value", None)
     if hasattr(data, "data_vars"):
-        names = listed(settings.pop("value", None) or data.data_vars)
+        names = listed(value or data.data_vars)
         data = data[names[0]] if len(names) == 1 else data[names].to_dataarray().transpose(..., "variable")
     sample, modes = (None if (own := settings.pop(key, None)) is None else listed(own) for key in ("sample", "modes"))
     if unknown := {*(sample or []), *(modes or [])} - set(data.dims):
