@@ -79,8 +79,15 @@ impl Grams {
                 Input,
                 "the diagonal of the gram of mode {mode} is not of the same samples"
             );
+        }
+        Ok(())
+    }
+
+    /// The costly check that [`Self::validate`] leaves out, for stored statistics that a solver is to be given.
+    pub fn check_semidefinite(&self) -> Result<()> {
+        for (mode, gram) in (1..).zip(&self.grams) {
             ensure!(
-                is_semidefinite(gram, variance),
+                is_semidefinite(gram, self.variance()),
                 Input,
                 "the gram of mode {mode} is not positive semidefinite, so no samples have it"
             );

@@ -100,8 +100,9 @@ impl GroupsAccumulator for Groups {
         let Some(reader) = &call.reader else {
             let mut merge = |row: usize| {
                 let Some(part) = Grams::from_row(&values[0], row)? else { return Ok(()) };
-                let merged =
-                    self.edit(group_of(indices, row), |group, call| group.push_statistics(call, part));
+                let merged = part.check_semidefinite().and_then(|()| {
+                    self.edit(group_of(indices, row), |group, call| group.push_statistics(call, part))
+                });
                 merged.map_err(|error| kronfusion_arrow::Error::from(error).at(row))
             };
             return rows().try_for_each(&mut merge).in_column(&call.field);

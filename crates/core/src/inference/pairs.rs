@@ -119,6 +119,7 @@ async fn own_means(
         distances,
         variances,
         keep,
+        is_rough: false,
         working: Vec::new(),
     };
     let sides = gauge.census.side_hashes().into_iter().map(|side| (side, request.clone()));

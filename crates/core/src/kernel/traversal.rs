@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use crate::kernel::{self, Ahead, FibreSums, Offset, Step, Triangle, Working, lanes};
 use crate::linalg::Matrix;
 use crate::samples::with_values;
-use crate::{Real, Samples, Shape};
+use crate::{Real, Samples, Shape, Width};
 
 /// What one traversal over samples does to each mode: multiply its fibres, sum them, both or neither.
 #[derive(Debug, Clone)]
@@ -204,10 +204,13 @@ impl<W: Working> Traversal<W> {
         let (whitening, summing) = Step::split(steps, sums);
         self.run_block(block, whitening, sums, ahead);
         if let Some(norms) = &mut sums.norms {
-            for sample in cast_slice_mut::<_, f64>(block).chunks_mut(p) {
-                norms.push(kernel::dot(sample, sample));
+            for sample in block.chunks_mut(p) {
+                norms.push(match W::WIDTH {
+                    Width::F64 => kernel::dot(cast_slice::<W, f64>(sample), cast_slice(sample)),
+                    Width::F32 => sample.iter().map(|x| x.widen().powi(2)).sum(),
+                });
                 if let Some(root) = sums.tails.map(|nu| t_weight(nu, p, norms[norms.len() - 1]).sqrt()) {
-                    kernel::vectorised!(sample.iter_mut().for_each(|x| *x *= root));
+                    kernel::vectorised!(sample.iter_mut().for_each(|x| *x = *x * W::narrow(root)));
                 }
             }
         }

@@ -28,6 +28,8 @@ pub(crate) struct ExpectationRequest {
     pub distances: bool,
     pub variances: bool,
     pub keep: bool,
+    /// Whether a product model's Grams and distances may be worked out in `f32`.
+    pub is_rough: bool,
     /// The entries of a Sylvester model's factors that its next step may move.
     pub working: Vec<Vec<(usize, usize)>>,
 }
@@ -58,6 +60,7 @@ pub(crate) struct ExpectationState {
 pub(crate) struct ExpectationPass {
     request: ExpectationRequest,
     traversal: Arc<Traversal>,
+    rough: Option<Arc<Traversal<f32>>>,
     sums: Sums,
     crossed: Option<Crossed>,
     spread: Spread,
@@ -76,10 +79,14 @@ impl ExpectationPass {
         let completed = (!at_once || *keep || *variances)
             .then(|| model.complete(samples, Some(&mut self.spread)))
             .transpose()?;
+        let stream = |samples: &Samples, offset, sums: &mut Sums| match &self.rough {
+            Some(rough) => rough.stream(std::slice::from_ref(samples), offset, sums),
+            None => self.traversal.stream(std::slice::from_ref(samples), offset, sums),
+        };
         let squared = match &completed {
             _ if at_once => {
                 (self.sums.norms, self.sums.tails) = (distances.then(Vec::new), model.tails());
-                self.traversal.stream(std::slice::from_ref(samples), mean, &mut self.sums);
+                stream(samples, mean, &mut self.sums);
                 self.sums.tails = None;
                 self.sums.norms.take().unwrap_or_default()
             }
@@ -115,7 +122,7 @@ impl ExpectationPass {
         self.crossed.iter_mut().for_each(|crossed| crossed.add(&values));
         let weighted = Samples::new(shape.clone(), values)?;
         if !at_once {
-            self.traversal.stream(std::slice::from_ref(&weighted), Offset::Level(0.0), &mut self.sums);
+            stream(&weighted, Offset::Level(0.0), &mut self.sums);
         }
         // Folds go by the hashes of the samples as they were read, which no rounding of the model changes.
         self.kept.extend(keep.then(|| weighted.with_origins(Some(samples.origins().into_owned()))));
@@ -134,6 +141,8 @@ impl Pass for ExpectationPass {
             Kind::Product => Arc::clone(model.roots()?.traversal()),
             Kind::Sum | Kind::Sylvester => Arc::new(Traversal::plain(shape)),
         };
+        let roots = request.is_rough.then(|| model.roots()).transpose()?;
+        let rough = roots.map(|whitener| Arc::new(Traversal::of(shape, whitener.roots().iter().map(Some))));
         let state = ExpectationState {
             cells: vec![0.0; shape.cells()],
             squares: vec![0.0; if request.variances { 2 * shape.cells() } else { 0 }],
@@ -144,7 +153,16 @@ impl Pass for ExpectationPass {
         let crossed =
             (model.kind() == Kind::Sylvester).then(|| Crossed::new(model, &request.working)).transpose()?;
         spread.crossed = crossed.as_ref().filter(|_| request.gaps).cloned();
-        Ok(Self { request: request.clone(), traversal, crossed, sums, spread, state, kept: Vec::new() })
+        Ok(Self {
+            request: request.clone(),
+            traversal,
+            rough,
+            crossed,
+            sums,
+            spread,
+            state,
+            kept: Vec::new(),
+        })
     }
 
     fn state_bytes(shape: &Shape, request: &ExpectationRequest) -> usize {
@@ -162,8 +180,9 @@ impl Pass for ExpectationPass {
 
     fn push(&mut self, samples: &Samples) -> Result<()> {
         self.state.n += samples.len() as u64;
-        let rows =
-            BLOCK.div_ceil(samples.shape().cells()).next_multiple_of(kernel::block_samples(samples.shape()));
+        let rows = BLOCK
+            .div_ceil(samples.shape().cells())
+            .next_multiple_of(kernel::block_samples_in::<f32>(samples.shape()));
         let rows = if self.crossed.is_some() { Crossed::block_samples(samples.shape()) } else { rows };
         samples.chunks(rows).try_for_each(|block| match &self.request.subspace {
             Some(subspace) => self.push_block(&subspace.project(&block, &subspace.centre)?),

@@ -132,3 +132,14 @@ fn squares_that_overflow_are_refused() {
     assert!(accumulator.finish().unwrap_err().to_string().contains("overflow"));
     assert!(flip_flop(&data.samples(), &Options::default()).unwrap().model.unwrap_err().contains("overflow"));
 }
+
+#[test]
+fn a_gram_that_no_samples_have_is_refused() {
+    let mut grams = Data::new(&[2, 3], 20, 1, 0).grams(None);
+    grams.check_semidefinite().unwrap();
+    let too_large = 2.0 * (grams.grams[0][(0, 0)] * grams.grams[0][(1, 1)]).sqrt();
+    (grams.grams[0][(0, 1)], grams.grams[0][(1, 0)]) = (too_large, too_large);
+    assert!(
+        grams.check_semidefinite().unwrap_err().to_string().contains("mode 1 is not positive semidefinite")
+    );
+}

@@ -217,3 +217,19 @@ fn the_chosen_shrinkage_of_weighted_samples_does_not_depend_on_their_order() {
     let [a, b] = [data, reversed].map(|data| fit(Method::FlipFlop, &data, given.clone()).shrinkage.unwrap());
     assert_eq!(a, b);
 }
+
+#[test]
+fn a_t_is_the_same_in_units_that_leave_no_pass_to_f32() {
+    let data = Data::new(&[10, 12], 9003, 2, 5).map(|row, _, x| if row % 50 == 0 { 20.0 * x } else { x });
+    let [small, large] = [1.0, 1e9].map(|unit| {
+        fit(Method::FlipFlop, &data.map(|_, _, x| unit * x), json!({"tails": 4, "tol": 1e-9})).model.unwrap()
+    });
+    assert!(distance(&precision(&small), &(Scale(1e18) * precision(&large))) < 1e-7);
+}
+
+#[test]
+fn outliers_that_the_pilot_misses_do_not_lead_a_t_astray() {
+    let data = Data::new(&[10, 12], 9000, 1, 5).map(|row, _, x| if row % 2000 == 77 { 1e4 + x } else { x });
+    let fit = fit(Method::FlipFlop, &data, json!({"tails": "auto"}));
+    assert!(fit.converged && fit.iterations <= 8, "{}", fit.iterations);
+}

@@ -1,5 +1,6 @@
 //! What an expectation step tells a maximiser, and where its samples come from.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -7,9 +8,9 @@ use itertools::Itertools;
 use super::Surveyed;
 use super::tails::{Distances, Profile, root};
 use crate::grams::check_overflow;
-use crate::kernel::{Offset, Sums, Traversal};
+use crate::kernel::{Offset, Sums, Traversal, lanes};
 use crate::passes::{ExpectationPass, ExpectationRequest, ExpectationState, Pass, Scans};
-use crate::solvers::flip_flop::{Guide, Held, is_enough};
+use crate::solvers::flip_flop::{Guide, Held, is_enough, of_rough_pass};
 use crate::{
     Centring, Factor, Grams, Job, Kind, Lease, Matrix, Model, Part, Result, Samples, ensure, linalg,
 };
@@ -211,12 +212,26 @@ impl<'a> Source<'a> {
         })
     }
 
+    /// The error that a pass in `f32` would leave in the residual, if such a pass is possible and worth while.
+    pub fn rough_error(&self, model: &Model) -> Option<f64> {
+        /// Products of such cells stay far inside the range of `f32`.
+        const VARIANCES: RangeInclusive<f64> = 1e-12..=1e12;
+        /// Fewer values take a millisecond a pass.
+        const FEWEST_VALUES: usize = 1 << 20;
+        let values = self.n as usize * model.shape().cells();
+        let suits = model.kind() == Kind::Product
+            && values >= FEWEST_VALUES
+            && lanes::count::<f32>(model.shape()).is_some()
+            && self.samples.variances.iter().all(|variance| VARIANCES.contains(variance));
+        Some(of_rough_pass(suits.then(|| model.roots())?.ok()?.roots(), values))
+    }
+
     /// One expectation step.
     pub async fn expect(
         &self,
         model: &Arc<Model>,
         (variances, working): (bool, Vec<Vec<(usize, usize)>>),
-        estimating: bool,
+        (estimating, is_rough): (bool, bool),
     ) -> Result<Expected> {
         let Surveyed { axes, centring, subspace, missing_cells, .. } = self.samples;
         let (shape, is_product) = (axes.shape(), model.kind() == Kind::Product);
@@ -228,6 +243,7 @@ impl<'a> Source<'a> {
             distances,
             variances,
             keep,
+            is_rough,
             working,
         };
         // Samples that are held are in the subspace already.

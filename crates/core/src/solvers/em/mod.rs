@@ -44,6 +44,10 @@ const FIRST_TAILS: f64 = 4.0;
 const TAILS_SETTLED: (f64, usize) = (1e-4, 60);
 /// The residual hardly sees the scale of a t, which must be within this multiple of the tolerance by itself.
 const SCALE_SLACK: f64 = 100.0;
+/// What a step is taken to leave of the residual, until two have been seen.
+const FIRST_RATE: f64 = 0.05;
+/// Later passes are always exact, in case their rounding has been underestimated.
+const MOST_ROUGH: usize = 50;
 
 /// Samples after a survey.
 #[derive(Debug, Clone)]
@@ -201,24 +205,40 @@ async fn iterate<M: Maximiser>(
         None,
         options.tails == Some(Tuned::Auto),
     );
-    let mut count = 0..;
+    let (mut count, mut last, mut rate) = (0.., f64::INFINITY, FIRST_RATE);
     loop {
         let iterations = count.next().unwrap_or(usize::MAX);
+        // A pass may be rough unless it could be the last, or its rounding would hold the next one back.
+        let is_early = last * rate > goal.tol && iterations < goal.iterations.min(MOST_ROUGH);
+        let is_rough = is_early
+            && source
+                .rough_error(&model)
+                .is_some_and(|error| error <= goal.tol.max(last.min(1.0) * rate * rate));
         let mut expected = source
-            .expect(&model, (maximiser.needs_variances(), maximiser.working_set(&model)), estimating)
+            .expect(
+                &model,
+                (maximiser.needs_variances(), maximiser.working_set(&model)),
+                (estimating, is_rough),
+            )
             .await?;
         let residual = maximiser.residual(&model, &expected)?.max(expected.mean_residual(&model)?);
         job.report(residual)?;
+        (last, rate) = (residual, if last.is_finite() { (residual / last).min(1.0) } else { rate });
         if let Some(plain) = extrapolation.retreat(residual) {
             model = Arc::new(plain);
             continue;
         }
         let profile = expected.distances.profile();
         let tails = if estimating { profile.best_tails()? } else { model.tails() };
+        if iterations == 0 && model.tails().is_none() && tails.is_some() {
+            // The pilot met no outlier, so these statistics give them their full weight, and a step would be led astray.
+            (model, last) = (Arc::new(Arc::unwrap_or_clone(model).with_tails(tails)?), f64::INFINITY);
+            continue;
+        }
         let scale = expected.reweigh(&model, &profile, tails, maximiser.balance(&model, &expected));
         let is_steady = tails == model.tails() && scale.ln().abs() <= SCALE_SLACK * goal.tol;
         let is_chosen = maximiser.is_settled().unwrap_or(choices == 0);
-        if is_chosen && residual <= goal.tol && is_steady || iterations >= goal.iterations {
+        if is_chosen && residual <= goal.tol && is_steady && !is_rough || iterations >= goal.iterations {
             return Ok(Some(Solution { model: Arc::unwrap_or_clone(model), residual, iterations }));
         }
         if goal.hands_over && tails.is_none() && model.tails().is_none() {

@@ -30,6 +30,7 @@ pub(crate) use iterate::{Iterate, Update};
 use itertools::Itertools;
 use preparation::Preparation;
 pub(crate) use preparation::{Sampled, diagonal_roots};
+pub(crate) use rounding::of_rough_pass;
 pub(crate) use shrinkage::choose_shrinkage;
 pub(crate) use subspace::Subspace;
 use sweeps::{Limits, Order, sweep};

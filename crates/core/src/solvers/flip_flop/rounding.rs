@@ -25,7 +25,7 @@ pub(super) fn of_factors(shape: &Shape, conditions: &[f64]) -> f64 {
 }
 
 /// The error of a pass in `f32` over so many `values`.
-pub(super) fn of_rough_pass(roots: &[Matrix], values: usize) -> f64 {
+pub(crate) fn of_rough_pass(roots: &[Matrix], values: usize) -> f64 {
     /// The errors of the many short sums mostly cancel, to well below this share.
     const UNCANCELLED: f64 = 0.1;
     let (unit, conditions) = (f64::from(f32::EPSILON) / 2.0, conditions(roots));
