@@ -49,6 +49,7 @@ fn text_files_as_people_save_them_give_the_grams_of_the_tensors() {
         ("padded.csv", by_time(&values, " , ").into(), "", ""),
         ("wide.tsv", wide(&by_time(&values, "\t")), "", ""),
         ("titled.csv", format!("Recorded in May\n{plain}").into(), "--skip-rows 1", "--skip-rows"),
+        ("sheet.csv", format!("Recorded in May,,,,\n{plain}").into(), "--skip-rows 1", "--skip-rows"),
         ("semicolons.csv", by_time(&values, ";").into(), "--delimiter ;", "--delimiter"),
         ("european.tsv", european.replace(';', "\t").into(), "--decimal-comma", "--decimal-comma"),
     ] {

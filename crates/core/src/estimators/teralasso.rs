@@ -11,25 +11,28 @@ use crate::solvers::em::Sum;
 use crate::solvers::sparse::{self, Factors};
 use crate::{Centring, Fit, Grams, Job, Kind, Model, Options, Part, Result, grid, linalg, message};
 
+/// Those of every sparse estimator that takes `tails`.
+pub(super) const OPTIONS: &[&crate::OptionSpec] = &[
+    &PENALTY,
+    &RHO,
+    &EDGES,
+    &TOL,
+    &MAX_ITERATIONS,
+    &MEAN,
+    &MISSING,
+    &MISSING_VALUE,
+    &TAILS,
+    &TRANSFORM,
+    &LABELS,
+];
+
 pub(super) static ESTIMATOR: Estimator = Estimator {
     name: "teralasso",
     summary: "The sparse Kronecker-sum model",
     description: "It needs only the mode Grams, unless it has to standardise indices in mixed units. `rho` is in the units of \
                   the samples' variance.",
     example: "SELECT teralasso(x, {edges: [5, 7]}) AS model FROM trials",
-    options: &[
-        &PENALTY,
-        &RHO,
-        &EDGES,
-        &TOL,
-        &MAX_ITERATIONS,
-        &MEAN,
-        &MISSING,
-        &MISSING_VALUE,
-        &TAILS,
-        &TRANSFORM,
-        &LABELS,
-    ],
+    options: OPTIONS,
     keys: Keys::Unit,
     model: ModelArgument::None,
     reads: Reads::Grams,

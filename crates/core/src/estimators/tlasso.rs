@@ -1,9 +1,6 @@
 //! `tlasso`.
 
 use super::{Estimator, Fitting, Keys, Method, ModelArgument, Reads, Steps};
-use crate::options::table::{
-    EDGES, LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, PENALTY, RHO, TAILS, TOL, TRANSFORM,
-};
 use crate::solvers::em::{Product, Surveyed};
 use crate::solvers::flip_flop::{Demand, FlipFlop};
 use crate::solvers::sparse::Choice;
@@ -17,19 +14,7 @@ pub(super) static ESTIMATOR: Estimator = Estimator {
     description: "It estimates each mode's graph from its correlations with the other modes whitened, in turn, until \
                   nothing moves. `rho` is on the correlation scale.",
     example: "SELECT tlasso(x) AS model FROM trials",
-    options: &[
-        &PENALTY,
-        &RHO,
-        &EDGES,
-        &TOL,
-        &MAX_ITERATIONS,
-        &MEAN,
-        &MISSING,
-        &MISSING_VALUE,
-        &TAILS,
-        &TRANSFORM,
-        &LABELS,
-    ],
+    options: super::teralasso::OPTIONS,
     keys: Keys::Unit,
     model: ModelArgument::None,
     reads: Reads::Samples,

@@ -32,6 +32,7 @@ pub use picks::{Picks, axes_of, for_samples};
 use serde_json::json;
 pub(crate) use spread::Spread;
 use wide::Stacked;
+pub(crate) use wide::{BUNDLE, bundle};
 use windows::Window;
 
 use crate::sources::{Dialect, Source};

@@ -1,4 +1,4 @@
-//! A table with a column for each cell.
+//! A table with a column for each cell, or with many other columns.
 //!
 //! DataFusion finds a column by a search through all names, so a logical plan that names each of 20,000 takes a
 //! minute. Here the columns are stacked in the physical plan, which refers to them by position.
@@ -9,14 +9,20 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{internal_datafusion_err, plan_datafusion_err, plan_err};
 use datafusion::config::ConfigOptions;
+use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::{DataFusionError, Result};
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::functions::core::r#struct;
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, LogicalPlanBuilder, ScalarUDF, TableProviderFilterPushDown, TableType,
+};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::prelude::DataFrame;
 use glob::Pattern;
 use itertools::Itertools;
 use kronfusion_arrow::{Layout, is_number};
@@ -26,13 +32,31 @@ use super::{Table, choice};
 use crate::sources::{is_unnamed, stray};
 use crate::table::ROW_NUMBER;
 
-/// A table with one more column at its end, which is the `tensor_stack` of some of the others.
+/// The name of the column that [`bundle`] adds.
+pub(crate) const BUNDLE: &str = "kronfusion bundle";
+
+/// A table with one more column at its end, which is a function of some of the others.
 #[derive(Debug)]
 pub(super) struct Stacked {
     table: Arc<dyn TableProvider>,
     /// Ascending.
     cells: Vec<usize>,
+    function: Arc<ScalarUDF>,
     schema: SchemaRef,
+}
+
+/// Adds a struct of some `columns`, in their order in the table, to a frame that reads one table.
+pub(crate) fn bundle(frame: DataFrame, columns: &HashSet<&String>) -> Result<DataFrame> {
+    let (state, plan) = frame.into_parts();
+    let add = |node| {
+        let LogicalPlan::TableScan(scan) = node else { return node.recompute_schema().map(Transformed::yes) };
+        let table = source_as_provider(&scan.source)?;
+        let cells =
+            table.schema().fields().iter().positions(|field| columns.contains(field.name())).collect();
+        let source = provider_as_source(Arc::new(Stacked::with(table, cells, r#struct(), BUNDLE.into())?));
+        LogicalPlanBuilder::scan(scan.table_name, source, None)?.build().map(Transformed::yes)
+    };
+    Ok(DataFrame::new(state, plan.transform_up(add)?.data))
 }
 
 impl Stacked {
@@ -67,11 +91,22 @@ impl Stacked {
         while schema.column_with_name(&name).is_some() {
             name.push('*');
         }
-        let stacked =
-            stack(&schema, cells.iter().copied())?.return_field(&schema)?.as_ref().clone().with_name(name);
-        let fields = schema.fields().iter().cloned().chain([Arc::new(stacked)]).collect_vec();
-        let schema = Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()));
-        Ok(Self { table: Arc::clone(&table.provider), cells, schema })
+        let function =
+            planned_function("tensor_stack").ok_or_else(|| internal_datafusion_err!("no tensor_stack"))?;
+        Self::with(Arc::clone(&table.provider), cells, function.into(), name)
+    }
+
+    fn with(
+        table: Arc<dyn TableProvider>,
+        cells: Vec<usize>,
+        function: Arc<ScalarUDF>,
+        name: String,
+    ) -> Result<Self> {
+        let schema = table.schema();
+        let last = stack(&function, &schema, cells.iter().copied())?.return_field(&schema)?;
+        let fields = schema.fields().iter().cloned().chain([last.as_ref().clone().with_name(name).into()]);
+        let schema = Arc::new(Schema::new_with_metadata(fields.collect_vec(), schema.metadata().clone()));
+        Ok(Self { table, cells, function, schema })
     }
 
     /// The names of the columns that are stacked, and then that of their stack.
@@ -85,11 +120,13 @@ fn column(schema: &Schema, at: usize) -> Arc<dyn PhysicalExpr> {
     Arc::new(Column::new(schema.field(at).name(), at))
 }
 
-fn stack(schema: &Schema, columns: impl Iterator<Item = usize>) -> Result<Arc<dyn PhysicalExpr>> {
+fn stack(
+    function: &Arc<ScalarUDF>,
+    schema: &Schema,
+    columns: impl Iterator<Item = usize>,
+) -> Result<Arc<dyn PhysicalExpr>> {
     let (columns, options) = (columns.map(|at| column(schema, at)).collect(), Arc::new(ConfigOptions::new()));
-    let function =
-        planned_function("tensor_stack").ok_or_else(|| internal_datafusion_err!("no tensor_stack"))?;
-    Ok(Arc::new(ScalarFunctionExpr::try_new(function.into(), columns, schema, options)?))
+    Ok(Arc::new(ScalarFunctionExpr::try_new(Arc::clone(function), columns, schema, options)?))
 }
 
 #[async_trait]
@@ -122,7 +159,7 @@ impl TableProvider for Stacked {
         let (schema, place) = (scan.schema(), |at: &usize| read.partition_point(|other| other < at));
         let output = |at: &usize| {
             let values = if *at == last {
-                stack(&schema, self.cells.iter().map(place))?
+                stack(&self.function, &schema, self.cells.iter().map(place))?
             } else {
                 column(&schema, place(at))
             };

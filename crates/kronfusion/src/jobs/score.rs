@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use datafusion::arrow::datatypes::{DataType, Float64Type, Schema, SchemaRef, UInt64Type};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Float64Type, Schema, SchemaRef, UInt64Type};
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
@@ -23,7 +23,7 @@ use serde_json::{Map, Value, json};
 
 use super::Models;
 use super::ordered::in_row_order;
-use crate::input::{Input, Selected, Spread, Table};
+use crate::input::{BUNDLE, Input, Selected, Spread, Table, bundle};
 use crate::keys::describe_key;
 use crate::sources::Source;
 use crate::table::ROW_NUMBER;
@@ -79,8 +79,9 @@ pub struct Scoring<'a> {
     spread: Spread,
     /// The columns of the table.
     schema: SchemaRef,
-    /// All other columns that can be read.
+    /// All other columns that can be read, but for those that are in the [`BUNDLE`].
     others: Vec<String>,
+    bundled: Vec<FieldRef>,
     /// Those of them that choose the model.
     keys: Vec<String>,
     /// Whether there is a [`ROW_NUMBER`]. The samples of a long table have no rows, and go by their names.
@@ -104,7 +105,7 @@ impl<'a> Scoring<'a> {
         // The model of one group is for that group alone, unless the samples do not say which they are in.
         input.keys =
             models.keys.iter().filter(|key| !models.is_one() || table.has_column(key)).cloned().collect();
-        let Selected { frame, samples, keys, sources, spread } = input.select(ctx, &table).await?;
+        let Selected { mut frame, samples, keys, sources, spread } = input.select(ctx, &table).await?;
 
         let field = samples.to_field(frame.schema())?.1;
         let axes = Layout::new(&field, Hints::default()).and_then(|layout| layout.axes()).ok().flatten();
@@ -116,9 +117,20 @@ impl<'a> Scoring<'a> {
         let unreadable = source.faults().iter().map(|(column, _)| column);
         let left_out: HashSet<_> = sources.iter().chain(unreadable).map(String::as_str).collect();
         let names = frame.schema().fields().iter().map(|field| field.name().clone());
-        let (numbers, others): (Vec<_>, _) =
+        let (numbers, mut others): (Vec<_>, _) =
             names.filter(|name| !left_out.contains(name.as_str())).partition(|name| name == ROW_NUMBER);
-        let key_names = keys.iter().filter_map(|key| Some(key.try_as_col()?.name.clone())).collect();
+        let key_names: Vec<_> = keys.iter().filter_map(|key| Some(key.try_as_col()?.name.clone())).collect();
+        let is_passed_on = |name: &&String| !key_names.contains(name) && !SCORES.contains(&name.as_str());
+        let (passed_on, mut bundled) =
+            (others.iter().filter(is_passed_on).collect::<HashSet<_>>(), Vec::new());
+        if !numbers.is_empty() && !passed_on.is_empty() {
+            bundled.extend(
+                frame.schema().fields().iter().filter(|field| passed_on.contains(field.name())).cloned(),
+            );
+            frame = bundle(frame, &passed_on)?;
+            others =
+                others.iter().filter(|name| !is_passed_on(name)).cloned().chain([BUNDLE.into()]).collect();
+        }
         let (frame, model) = models.attach(ctx, frame, input.keys.iter().zip(keys).collect())?;
         let (axes, options, numbered) = (&models.axes, options.into(), !numbers.is_empty());
         Ok(Self {
@@ -133,6 +145,7 @@ impl<'a> Scoring<'a> {
             spread,
             schema: table.provider.schema(),
             others,
+            bundled,
             keys: key_names,
             numbered,
             note,
@@ -179,7 +192,7 @@ impl<'a> Scoring<'a> {
         let (gaps, shape) = (Arc::<Mutex<Gaps>>::default(), self.axes.shape().clone());
         let places: HashMap<_, _> =
             self.schema.fields().iter().map(|field| field.name().clone()).zip(0..).collect();
-        let (found, spread) = (Arc::clone(&gaps), self.spread);
+        let (found, spread, bundled) = (Arc::clone(&gaps), self.spread, self.bundled);
         let convert = move |batch: RecordBatch| {
             let mut columns = batch
                 .schema_ref()
@@ -193,11 +206,19 @@ impl<'a> Scoring<'a> {
             let (keys, unmatched, mut found) = (batch.project(&keys)?, !matched.values(), found.lock());
             found.groups.extend(unmatched.set_indices().map(|row| describe_key(&keys, row)));
             found.samples += nulls - matched.false_count();
-            if let Some(scores) = result.1.as_struct_opt() {
-                columns.extend(scores.fields().iter().cloned().zip(scores.columns().iter().cloned()));
-            } else {
+            if let Some((_, bundle)) = columns.pop_if(|(field, _)| field.name() == BUNDLE) {
+                columns.extend(bundled.iter().cloned().zip(bundle.as_struct().columns().iter().cloned()));
+            }
+            let scores = result.1.as_struct_opt().cloned();
+            if scores.is_none() {
                 columns = spread.apply(columns, result, &shape)?;
-                columns.sort_by_key(|(field, _)| places.get(field.name()).copied().unwrap_or(usize::MAX));
+            }
+            if !bundled.is_empty() || scores.is_none() {
+                columns
+                    .sort_by_cached_key(|(field, _)| places.get(field.name()).copied().unwrap_or(usize::MAX));
+            }
+            if let Some(scores) = scores {
+                columns.extend(scores.fields().iter().cloned().zip(scores.columns().iter().cloned()));
             }
             let (fields, columns): (Vec<_>, _) = columns.into_iter().unzip();
             Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)

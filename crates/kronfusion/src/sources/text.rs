@@ -117,6 +117,14 @@ impl TextFile {
         {
             return self.refuse(message![format!("it has one column, whose name holds a {other:?}"); "if that separates the columns, give it with ", Part::setting("delimiter")]);
         }
+        if self.dialect.header.is_none()
+            && 2 * names.iter().filter(|name| name.is_empty()).count() > names.len() + 1
+        {
+            return self.refuse(message![
+                "most columns have no name in its first line";
+                "if lines come before the header give their number with ", Part::setting("skip_rows"), ", and otherwise give ", Part::set("header", "yes")
+            ]);
+        }
         // pandas numbers the columns that have no names.
         let numbers: Option<Vec<f64>> =
             names.iter().filter(|name| !name.is_empty()).map(|name| name.parse().ok()).collect();
