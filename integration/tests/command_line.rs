@@ -34,7 +34,7 @@ fn fit_prints_a_summary_and_writes_the_model() {
     assert!(scratch.ok("fit trials.parquet --start model.parquet").contains("after 0 iterations"));
     assert!(scratch.ok("fit trials.parquet --max-iterations 1").contains("not converged"));
     let sparse = scratch.ok("fit trials.parquet --method teralasso");
-    assert!(sparse.contains("chosen by BIC") && sparse.contains("no index without one"), "{sparse}");
+    assert!(sparse.contains("chosen by BIC") && sparse.contains("no isolated index"), "{sparse}");
     assert!(scratch.ok("fit trials.parquet --method teralasso --penalty lasso").contains("the best by BIC"));
     assert!(scratch.ok("fit trials.parquet --method gemini --edges 5,7").contains("6 indices, 5 edges"));
 }

@@ -51,7 +51,7 @@ fn the_summary_gives_the_verdicts_and_the_report_draws_them() {
     ] {
         assert!(summary.contains(words), "{summary}");
     }
-    assert!(scratch.ok("fit trials.parquet -o model.parquet").contains("units: each sample is one"));
+    assert!(scratch.ok("fit trials.parquet -o model.parquet").contains("units: none were named"));
     scratch.ok("report model.parquet --tests tests.parquet -o page.html");
     let page = fs::read_to_string(scratch.path("page.html")).unwrap();
     assert!(page.contains("Fisher-Rao error") && page.contains("grey where the test is not passed"));

@@ -195,3 +195,53 @@ fn an_extension_decides_the_format_and_labels_stay_text() {
     assert!(edges.lines().count() == 4 && edges.contains("\n2,1,3,Fz,'=O1,"), "{edges}");
     scratch.fails(1, "edges model.parquet -o edges.xlsx", &[".csv"]);
 }
+
+#[test]
+fn inspect_sees_masks_doses_dead_channels_and_genes_with_the_names_of_modes() {
+    let scratch = Scratch::new();
+    let suggests = |select: &str, flags: &str| {
+        let query = format!("COPY (SELECT {select}) TO 'table.csv'");
+        assert_eq!(scratch.run_words(&["sql", &query, "--overwrite"]).status, Some(0));
+        let answer = scratch.ok("inspect table.csv");
+        assert!(answer.contains(&format!("fit table.csv {flags}\n")), "{answer}");
+    };
+    let grid =
+        "value / 24 AS day, value % 2 AS hour, value / 2 % 3 AS lat, value / 6 % 4 AS lon, sin(value) AS t2m";
+    suggests(
+        &format!("{grid} FROM range(240) WHERE value / 2 % 12 > 1"),
+        "--sample day --modes hour,lat,lon --value t2m --join lat,lon",
+    );
+    suggests(
+        "value / 4 AS subject, value % 4 * 0.5 AS dose, sin(value) AS response FROM range(40)",
+        "--sample subject --modes dose --value response",
+    );
+    suggests(
+        "value / 4 AS epoch, value % 4 AS time, sin(value) AS fz, NULL::DOUBLE AS cz FROM range(40)",
+        "--sample epoch --modes time --columns '*'",
+    );
+    let gene = |at: usize| {
+        format!("sin(value + {at}) AS {}", if at == 12 { "lat".into() } else { format!("g{at}") })
+    };
+    suggests(
+        &format!("'c' || value AS cell, {} FROM range(9)", (0..30).map(gene).join(",")),
+        "--modes cell --columns '*'",
+    );
+}
+
+#[test]
+fn ordinary_slips_get_their_own_messages() {
+    let (scratch, values) = samples();
+    fs::write(scratch.path("t.csv"), by_time(&values, ",")).unwrap();
+    let header = by_time(&values, ",").lines().next().unwrap().to_owned();
+    let fit =
+        format!("fit t.csv --sample epoch --modes time --columns {}", header.rsplit(',').next().unwrap());
+    scratch.ok(&format!("{fit} --output model.csv"));
+    scratch.fails(1, &format!("{fit},nonsense"), &["matches 'nonsense'"]);
+    scratch.fails(
+        1,
+        &format!("{fit} --where epoch=first"),
+        &["--where names the column first", "single quotes"],
+    );
+    scratch.fails(1, &fit.replace("--sample epoch ", ""), &["more than once", "--sample"]);
+    scratch.fails(1, "edges model.csv", &["only from Parquet"]);
+}

@@ -1,5 +1,7 @@
 //! The `.npy` format of NumPy, for arrays of plain numbers. Objects are never unpickled.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use arrow::array::{ArrayData, ArrayRef, make_array};
 use arrow::buffer::MutableBuffer;
 use arrow::datatypes::DataType;
@@ -38,8 +40,9 @@ impl Npy {
         let brackets = rest.iter().skip(12).filter(|byte| b"([{".contains(byte)).count();
         ensure!(brackets <= 2, Input, "a .npy array has records, not plain real numbers");
         let length = rest.len();
-        let header =
-            NpyHeader::from_reader(&mut rest).map_err(|_| Error::input("a .npy header is malformed"))?;
+        // In a debug build, npyz panics if the product of the sizes overflows.
+        let header = catch_unwind(AssertUnwindSafe(|| NpyHeader::from_reader(&mut rest).ok()));
+        let header = header.ok().flatten().ok_or_else(|| Error::input("a .npy header is malformed"))?;
         let plain = if let DType::Plain(plain) = header.dtype() { Some(plain) } else { None };
         let dtype = plain.as_ref().and_then(|plain| match plain.type_char() {
             TypeChar::Bool => Some(DataType::UInt8),

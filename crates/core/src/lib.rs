@@ -32,6 +32,7 @@ mod message;
 mod model;
 mod options;
 mod passes;
+mod reference;
 mod samples;
 mod selection;
 mod shape;

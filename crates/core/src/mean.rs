@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Real;
-use crate::{Alignment, Error, Result, Shape, bail};
+use crate::{Alignment, Error, Part, Result, Shape, bail, ensure};
 
 /// The structure of the mean.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -31,7 +31,15 @@ impl Centring {
     /// Fails if a mode is not one of `shape`.
     pub fn check(&self, shape: &Shape) -> Result<()> {
         let Self::Modes(modes) = self else { return Ok(()) };
-        modes.iter().try_for_each(|&mode| shape.mode(mode as i64 + 1).map(drop))
+        ensure!(
+            modes.iter().all(|&mode| mode < shape.order()),
+            Input,
+            [
+                Part::setting("mean"),
+                format!(" names a mode that is out of range for samples of shape {shape}")
+            ]
+        );
+        Ok(())
     }
 
     /// The same mean once the modes have been reordered.

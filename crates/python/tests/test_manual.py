@@ -43,7 +43,7 @@ def test_the_examples_run_and_print_what_is_shown(page, capsys):
         if language == "python":
             exec(code, names)
             printed = capsys.readouterr().out
-        elif language == "sh" and code.startswith("kronfusion"):
+        elif language == "sh" and code.startswith(("kronfusion", "mkdir")):
             run = subprocess.run(["sh", "-ec", code], env=os.environ | path, capture_output=True, text=True)
             assert run.returncode == 0, run.stderr
             printed = run.stdout

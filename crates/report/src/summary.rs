@@ -96,7 +96,7 @@ fn units(fit: &Fit) -> Option<String> {
         return fit
             .errors
             .as_ref()
-            .map(|_| "units: each sample is one, so the errors take them for independent".into());
+            .map(|_| "units: none were named, so the errors assume that the samples are independent".into());
     };
     let (name, more) = (
         fit.unit.as_deref().unwrap_or("the unit"),
@@ -136,9 +136,9 @@ pub(crate) fn mode_facts(fit: &Fit, model: &Model, mode: usize) -> String {
         let alone = model.factors()[mode].linked().iter().filter(|&&linked| !linked).count();
         facts.push(plural(model.edge_counts()[mode], "edge"));
         facts.push(match alone {
-            0 => "no index without one".into(),
-            1 => "1 index without one".into(),
-            _ => format!("{alone} indices without one"),
+            0 => "no isolated index".into(),
+            1 => "1 isolated index".into(),
+            _ => format!("{alone} isolated indices"),
         });
     }
     facts.extend(match &fit.errors {

@@ -179,7 +179,7 @@ impl<T: Float> Cells<T> {
             )
         };
         if let Some(members) = indices.as_struct_opt() {
-            return if members.num_columns() == order || self.run > 1 && fits(members.num_columns()) {
+            return if fits(members.num_columns()) {
                 Ok(members.columns().to_vec())
             } else {
                 mismatch(members.num_columns())
@@ -212,7 +212,7 @@ impl<T: Float> Cells<T> {
     fn fault(&self, positions: impl Iterator<Item = u32>) -> Message {
         let positions = positions.map(|position| position as usize).sorted().collect_vec();
         if let Some((&twice, _)) = positions.iter().tuple_windows().find(|(a, b)| a == b) {
-            return message![format!("has cell {} more than once", self.describe(twice * self.run)); "remove the repeated row, or average such rows first"];
+            return message![format!("has cell {} more than once", self.describe(twice * self.run)); "name every column that tells samples apart with ", Part::setting("sample"), ", remove the repeated row, or average such rows first"];
         }
         let absent = (0..)
             .zip(&positions)

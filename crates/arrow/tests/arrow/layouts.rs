@@ -181,6 +181,7 @@ fn bytes_are_npy_files_or_raw_values() {
     assert!(read(&raw, NONE, Hints::default()).unwrap_err().to_string().contains("dtype"));
     for (file, cause) in [
         (npy("|O", "False", "(1,)", [0]), "not plain real numbers"),
+        (npy("<f8", "False", "(6845944445032522639, 3)", [0]), ".npy"),
         (npy("<f8", "False", "(99999, 9999)", [0]), "has 1 bytes"),
     ] {
         let error = read(&(Arc::new(BinaryArray::from_iter_values([file])) as _), NONE, Hints::default())

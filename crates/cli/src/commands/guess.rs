@@ -1,5 +1,7 @@
 //! How a table without tensors may hold its samples, judged by the names, types and values of its columns.
 
+use std::collections::HashSet;
+
 use datafusion::arrow::datatypes::Field;
 use datafusion::error::Result;
 use datafusion::logical_expr::lit;
@@ -96,14 +98,37 @@ pub async fn readings(frame: &DataFrame, rows: usize) -> Result<Vec<Reading>> {
     let is_whole = |field: &Field| !field.data_type().is_floating();
     let has_few_whole = fields.iter().filter(|field| is_whole(field)).count()
         <= MOST_KEYS.min(fields.len().saturating_sub(1));
+    // In the midst of many columns of numbers, LAT is a gene.
+    let inner = fields.iter().take(fields.len().saturating_sub(MOST_KEYS)).skip(MOST_KEYS);
+    let inner: HashSet<_> = inner.map(|field| field.name()).collect();
     let is_key = |field: &Field| {
         let is_known = [&SAMPLES[..], &TIMES, &MODES].iter().any(|words| is_called(field.name(), words));
+        let is_known = is_known && !inner.contains(field.name());
         is_known || !is_number(field.data_type()) || has_few_whole && is_whole(field)
     };
     let (keys, values): (Vec<_>, Vec<_>) =
         fields.iter().map(|field| field.as_ref()).partition(|field| is_key(field));
-    let [keys, values] =
+    let [mut keys, mut values] =
         [keys, values].map(|fields| fields.iter().map(|field| field.name().clone()).collect_vec());
+    if values.is_empty() {
+        // Trying all columns names any whose numbers were read as text.
+        return Ok(vec![reading("no column holds measurements", json!({"columns": "*"}), "")]);
+    }
+    let are_countable = keys.len() <= 2 * MOST_KEYS && rows <= MOST_ROWS;
+    if are_countable && (2..=MOST_KEYS).contains(&values.len()) && distinct(frame, &keys).await? < rows {
+        // Fractions that take few values, such as doses, may be the keys that are lacking.
+        let mut more = keys.clone();
+        for value in values.chunks(1) {
+            if distinct(frame, value).await? <= rows.isqrt() {
+                more.extend_from_slice(value);
+            }
+        }
+        if more.len() < keys.len() + values.len() && distinct(frame, &more).await? == rows {
+            values.retain(|value| !more.contains(value));
+            keys =
+                fields.iter().map(|field| field.name().clone()).filter(|name| more.contains(name)).collect();
+        }
+    }
     let cells = match &values[..] {
         [value] => json!({"value": value}),
         _ => json!({"columns": family(&values).unwrap_or("*".into())}),
@@ -131,11 +156,7 @@ pub async fn readings(frame: &DataFrame, rows: usize) -> Result<Vec<Reading>> {
             "--shape D1,D2,…",
         )
     };
-    if values.is_empty()
-        || keys.len() > 2 * MOST_KEYS
-        || rows > MOST_ROWS
-        || distinct(frame, &keys).await? < rows
-    {
+    if !are_countable || distinct(frame, &keys).await? < rows {
         return Ok(if values.len() > 1 { vec![per_row(), unknown] } else { vec![unknown] });
     }
     // The index of a mode takes each of its values with each value of the other keys.
@@ -181,10 +202,15 @@ pub async fn readings(frame: &DataFrame, rows: usize) -> Result<Vec<Reading>> {
     if modes.is_empty() {
         return Ok(vec![unknown]);
     }
-    let is_full = distinct(frame, &sample).await?.saturating_mul(product(frame, &modes).await?) == rows;
+    let samples = distinct(frame, &sample).await?;
+    let is_full = samples.saturating_mul(product(frame, &modes).await?) == rows;
     let mut settings = with(&sample, &modes);
     let more = match &values[..] {
         _ if is_full => "",
+        _ if samples > 1 && samples * distinct(frame, &modes).await? == rows => {
+            settings["join"] = json!(masked(frame, &modes).await?);
+            ""
+        }
         [value] if lacks_zeros(frame, value).await? => {
             settings["fill"] = 0.into();
             ""
@@ -200,7 +226,7 @@ pub async fn readings(frame: &DataFrame, rows: usize) -> Result<Vec<Reading>> {
     };
     let whole = reading(
         if values.len() > 1 {
-            "a row for each index, and a column for each of the last mode's"
+            "a sample has several rows, and the columns are its last mode"
         } else {
             "a row for each cell"
         },
@@ -213,7 +239,7 @@ pub async fn readings(frame: &DataFrame, rows: usize) -> Result<Vec<Reading>> {
     let by_first =
         reading(&format!("or is each {} a sample?", modes[0]), with(&modes[..1], &modes[1..]), more);
     let is_matrix = modes.len() == 2 && values.len() == 1 && !is_time(&modes[0]);
-    Ok([Reading { title: format!("is it one sample, with {}?", whole.title), ..whole }]
+    Ok([Reading { title: "is the whole table one sample?".into(), ..whole }]
         .into_iter()
         .chain((!is_matrix).then_some(by_first))
         .collect())
@@ -227,6 +253,18 @@ async fn product(frame: &DataFrame, columns: &[String]) -> Result<usize> {
     let sizes =
         futures::future::try_join_all(columns.chunks(1).map(|column| distinct(frame, column))).await?;
     Ok(sizes.into_iter().fold(1, usize::saturating_mul))
+}
+
+/// The modes of a mask that all samples share: those whose indices do not each occur with all the others'.
+async fn masked(frame: &DataFrame, modes: &[String]) -> Result<Vec<String>> {
+    let (cells, mut masked) = (distinct(frame, modes).await?, Vec::new());
+    for mode in modes.chunks(1) {
+        let others = modes.iter().filter(|other| **other != mode[0]).cloned().collect_vec();
+        if distinct(frame, mode).await? * distinct(frame, &others).await? != cells {
+            masked.extend_from_slice(mode);
+        }
+    }
+    Ok(masked)
 }
 
 /// Whether all values are counts above 0.

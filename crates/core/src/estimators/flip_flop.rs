@@ -7,10 +7,11 @@ use crate::options::Tuned;
 use crate::options::table::{
     LABELS, MAX_ITERATIONS, MEAN, MISSING, MISSING_VALUE, SHRINKAGE, TAILS, TOL, TRANSFORM, UPDATES,
 };
+use crate::reference::mode_without_sum;
 use crate::solvers::em::{Dense, Product, Surveyed};
 use crate::solvers::flip_flop::{Demand, FlipFlop, Sampled, choose_shrinkage, is_enough, solver_bytes};
 use crate::{
-    Centring, Error, Fit, Job, Kind, Matrix, Model, OptionSpec, Options, Part, Result, Samples, message,
+    Centring, Error, Fit, Job, Kind, Matrix, Model, OptionSpec, Options, Part, Result, Samples, bail, message,
 };
 
 pub(super) const OPTIONS: &[&OptionSpec] = &[
@@ -79,6 +80,12 @@ pub(super) async fn fit(fitting: &mut Fitting) -> Result<(Model, f64)> {
 async fn plainly(fitting: &mut Fitting, start: Option<Vec<Matrix>>) -> Result<(Model, f64)> {
     let sampled = fitting.samples()?;
     if fitting.options.shrinkage == Tuned::Auto {
+        if let Some(within) = instead_of_shrinkage(fitting, &sampled).await? {
+            match solve(fitting, &within, None).await {
+                Err(Error::NoEstimate(_)) => {}
+                solution => return solution,
+            }
+        }
         let Sampled { axes, centring, kept, n, .. } = &sampled;
         fitting.fit.shrinkage = Some(choose_shrinkage(axes, centring, &kept.batches, *n, &fitting.job)?);
     }
@@ -91,6 +98,24 @@ async fn plainly(fitting: &mut Fitting, start: Option<Vec<Matrix>>) -> Result<(M
     }
 }
 
+/// The samples in their subspace, if they have one and are enough for it. The least shrinkage would predict them best, and
+/// would turn each empty direction into edges of −1.
+async fn instead_of_shrinkage(fitting: &mut Fitting, sampled: &Sampled) -> Result<Option<Sampled>> {
+    fitting.fit.shrinkage = Some(0.0);
+    let within = async {
+        match solver(fitting, sampled)?.check().await {
+            Err(Error::NoEstimate(_)) => solver(fitting, sampled)?.in_subspace().await,
+            checked => checked.map(|()| None),
+        }
+    };
+    let within = match within.await {
+        Err(Error::NoEstimate(_)) => None,
+        within => within?,
+    };
+    fitting.fit.shrinkage = within.as_ref().map(|_| 0.0);
+    Ok(within)
+}
+
 fn solver<'a>(fitting: &'a Fitting, sampled: &'a Sampled) -> Result<FlipFlop<'a>> {
     let demand = Demand::Dense { shrinkage: fitting.fit.shrinkage.unwrap_or(1.0) };
     FlipFlop::new(sampled, &fitting.options, &fitting.scans, &fitting.job, demand)
@@ -101,7 +126,17 @@ async fn by_expectations(
     mut samples: Surveyed,
     mut start: Option<Model>,
 ) -> Result<Option<(Model, f64)>> {
-    let filled = Sampled::of_survey(&samples)?;
+    let (filled, mut asked) = (Sampled::of_survey(&samples)?, fitting.options.shrinkage);
+    if samples.missing_cells == 0 {
+        if asked == Tuned::Auto && instead_of_shrinkage(fitting, &filled).await?.is_some() {
+            asked = Tuned::Given(0.0);
+        }
+    } else if let (Tuned::Auto | Tuned::Given(0.0), Some(mode)) = (asked, mode_without_sum(&samples.kept)) {
+        bail!(NoEstimate, [
+            "the indices of ", samples.axes.mode(mode), " add up to zero, as after an average reference, and such samples cannot have gaps";
+            "fit the samples as they were before the reference, or use ", Part::set("missing", "drop")
+        ]);
+    }
     let checked = solver(fitting, &filled)?.check().await;
     // A share of the samples that is too small says nothing of their rank.
     let is_telling = samples.scans.is_held() || is_enough(samples.axes.shape(), filled.kept.n as u64);
@@ -119,7 +154,7 @@ async fn by_expectations(
             (Surveyed { axes, centring, mean, variances, kept, scans, subspace, ..samples }, None);
     }
     drop(filled);
-    let mut rule = Product(Dense::new(fitting.options.shrinkage));
+    let mut rule = Product(Dense::new(asked));
     let solution = fitting.maximise(&mut rule, &samples, start).await?;
     fitting.fit.shrinkage = Some(rule.0.shrinkage);
     Ok(solution)
@@ -142,11 +177,14 @@ fn note_few_samples(fitting: &mut Fitting, model: &Model) {
         // The logarithms of the errors fill a semicircle, whose edge is twice their root mean square.
         let thompson = 2.0 * error * (2.0 / ranks[mode] as f64).sqrt();
         if thompson >= std::f64::consts::LN_2 {
-            fitting.note(&message![
+            let shrink = message![Part::set("shrinkage", "auto"), " or "];
+            let note = message![
                 "the samples are too few for the factor of ", fitting.axes().mode(mode),
                 ": expect it to be off by a factor of two or more in some directions";
-                "add samples, or use ", Part::set("shrinkage", "auto"), " or ", Part::Estimator("tlasso".into())
-            ]);
+                "add samples, or use "
+            ];
+            let note = if model.has_full_rank() { note.or(shrink) } else { note };
+            fitting.note(&note.or(message![Part::Estimator("tlasso".into())]));
         }
     }
 }

@@ -77,8 +77,13 @@ impl Gauge {
         /// More would hardly narrow Student's t, and the Grams of all are kept to about 32 MB.
         const MOST: usize = 64;
         const ENTRIES: usize = 1 << 22;
-        (ENTRIES / self.census.side_hashes().len() / self.axes.shape().factor_entries())
-            .clamp(FEWEST_UNITS as usize, MOST)
+        /// Up to so many units, and so many multiply-adds for them, each has a fold, so that nothing depends on their hashes.
+        const SINGLY: (usize, usize) = (512, 1 << 22);
+        let (shape, units) = (self.axes.shape(), self.units() as usize);
+        let is_cheap = units <= SINGLY.0
+            && shape.sizes().iter().map(|&d| d.saturating_pow(3)).all(|work| work <= SINGLY.1 / units.max(1));
+        (ENTRIES / self.census.side_hashes().len() / shape.factor_entries())
+            .clamp(FEWEST_UNITS as usize, if is_cheap { MOST.max(units) } else { MOST })
     }
 
     /// The units in so many folds.

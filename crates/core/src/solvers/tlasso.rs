@@ -14,7 +14,7 @@ use crate::inference::{Gauge, worth_of};
 use crate::linalg::{self, Matrix};
 use crate::model::whitener;
 use crate::options::Sparsity;
-use crate::{Axes, Job, Kind, Model, Options, PathPoint, Penalty, Result};
+use crate::{Axes, Error, Job, Kind, Model, Options, PathPoint, Penalty, Result};
 
 /// The other modes will move a factor again, so it is solved only to this share of the largest residual.
 const STEP_ACCURACY: f64 = 0.02;
@@ -248,10 +248,14 @@ impl Update for Sparse {
             Rule::Choosing(graphs) => {
                 // Correlation that is left in the other modes passes for many weak edges in this one.
                 let rough = graphs.len() > 1 && !graphs[mode].is_chosen;
-                graphs[mode].choose(&problem, rough, CHOICE_ACCURACY, None, job)?
+                graphs[mode].choose((&problem, &deviations), rough, CHOICE_ACCURACY, None, job)?
             }
             Rule::Chosen(graphs) => {
-                let mut found = graphs[mode].refit(&problem, factor.clone(), tol, None, job)?;
+                let mut found = match graphs[mode].refit(&problem, factor.clone(), tol, None, job) {
+                    // This graph had a maximum when it was chosen, so it is the iteration that has run away.
+                    Err(Error::NoEstimate(_)) if graphs.len() > 1 => Err(diverged::<Self>(&self.axes, mode)),
+                    found => found,
+                }?;
                 // With two modes the second factor follows from the first, so that one's steps tell where both go.
                 if self.extrapolates
                     && (graphs.len(), mode) == (2, 0)
@@ -264,7 +268,7 @@ impl Update for Sparse {
         };
         let scales = deviations.iter().map(|deviation| deviation.recip()).collect_vec();
         self.factors[mode] = linalg::scaled(&factors[0], &scales);
-        *root = whitener::root(&self.factors[mode]).ok_or_else(|| diverged(&self.axes, mode))?;
+        *root = whitener::root(&self.factors[mode]).ok_or_else(|| diverged::<Self>(&self.axes, mode))?;
         Ok(residual)
     }
 

@@ -2,9 +2,12 @@
 
 use faer::Mat;
 use kronfusion_core::*;
+use serde_json::json;
 
 use crate::dense::*;
 use crate::flip_flop::fit_in_parts;
+use crate::graphs::chain;
+use crate::messy::fit;
 
 /// Samples of full rank, and the same embedded by orthonormal columns in modes of these sizes.
 fn embedded(ranks: &[usize], sizes: &[usize], n: usize) -> (Data, Data, Vec<Matrix>) {
@@ -80,4 +83,50 @@ fn an_average_reference_is_fitted_but_a_copy_or_a_total_is_named() {
             .contains("linearly dependent")
     );
     assert!(fit(&|i, j| is(j == if i == 3 { 2 } else { i }) - (is(j != 3) + is(j == 2)) / 12.0).is_err());
+}
+
+/// Chains of 24 channels and 10 times, less the mean of the channels.
+fn referenced_chains() -> Data {
+    let axes = Shape::new([24, 10]).unwrap().into();
+    let truth = Model::new(Kind::Product, axes, vec![0.0], vec![chain(24), chain(10)]).unwrap();
+    Data::drawn(&truth, 200, 3).times(0, &Mat::from_fn(24, 24, |i, j| f64::from(i == j) - 1.0 / 24.0))
+}
+
+#[test]
+fn neither_rounding_nor_auto_shrinkage_turns_a_reference_into_edges() {
+    let data = referenced_chains();
+    let rounded = data.map(|_, _, x| (100.0 * x).round() / 100.0);
+    let channels =
+        |data: &Data, given| fit(Method::FlipFlop, data, given).model.unwrap().dense_factors().remove(0);
+    let expected = channels(&data, json!({}));
+    for (data, given) in [
+        (&rounded, json!({})),
+        (&data, json!({"shrinkage": "auto"})),
+        (&rounded, json!({"shrinkage": "auto", "tails": 1000})),
+    ] {
+        assert!(distance(&channels(data, given.clone()), &expected) < 0.02, "{given}");
+    }
+    let lacking = data.map(|row, cell, x| if row % 3 == 0 && cell < 10 { f64::NAN } else { x });
+    let problem =
+        fit(Method::FlipFlop, &lacking, json!({"missing": "em", "shrinkage": "auto"})).model.unwrap_err();
+    assert!(problem.contains("add up to zero"), "{problem}");
+}
+
+#[test]
+fn a_sparse_graph_is_that_of_the_signal_before_its_reference() {
+    for method in [Method::Tlasso, Method::Gemini] {
+        let model = fit(method, &referenced_chains(), json!({})).model.unwrap();
+        assert!((1..24).all(|i| model.dense_factors()[0][(i, i - 1)] != 0.0), "{method}");
+        assert!(model.edge_counts()[0] <= 28, "{method}: {:?}", model.edge_counts());
+    }
+}
+
+#[test]
+fn a_filtered_spectrum_that_falls_too_low_for_the_tolerance_is_cut() {
+    let wave = |time: usize, at: usize| (std::f64::consts::PI * (time as f64 + 0.5) * at as f64 / 30.0).cos();
+    let gain = |at: usize| 10f64.powf(-5.4 * (at as f64 / 10.0 - 1.0).clamp(0.0, 1.0));
+    let filter = Mat::from_fn(30, 30, |i, j| wave(i, j) * gain(j));
+    let noise = Data { shape: Shape::new([4, 30]).unwrap(), rows: noise(100, 120, 2) };
+    let fit = fit(Method::FlipFlop, &noise.times(1, &filter), json!({}));
+    assert!(fit.converged && (15..20).contains(&fit.model.unwrap().ranks()[1]));
 }

@@ -17,6 +17,7 @@ use std::sync::Arc;
 pub use choice::Candidate;
 use datafusion::arrow::datatypes::{Field, SchemaRef};
 use datafusion::catalog::TableProvider;
+use datafusion::common::SchemaError;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::prelude::{DataFrame, SessionContext, ident};
@@ -24,7 +25,7 @@ pub(crate) use function::SamplesFunction;
 use itertools::Itertools;
 use kronfusion_arrow::stored::Stored;
 use kronfusion_arrow::{Hints, Layout, Order};
-use kronfusion_core::{Grams, Missing, Part};
+use kronfusion_core::{Grams, Missing, Part, message};
 use kronfusion_udfs::{Failure, expr_fn};
 use long::Cells;
 pub use long::Rows;
@@ -36,6 +37,21 @@ pub(crate) use wide::{BUNDLE, bundle};
 use windows::Window;
 
 use crate::sources::{Dialect, Source};
+
+/// A condition in SQL on the columns of a frame.
+pub(crate) fn condition(frame: &DataFrame, text: &str) -> Result<Expr> {
+    frame.parse_sql_expr(text).or_else(|error| match error.find_root() {
+        DataFusionError::SchemaError(fault, _) if let SchemaError::FieldNotFound { field, .. } = &**fault => {
+            let cause = format!(" names the column {}, which is not there", field.name);
+            let cure = "put text in single quotes, and a name that has capitals or spaces in double quotes";
+            kronfusion_udfs::execution::fail(
+                DataFusionError::Plan,
+                message![Part::setting("where"), cause; cure],
+            )
+        }
+        _ => Err(error),
+    })
+}
 
 /// A table of any kind, and what messages call it.
 #[derive(Debug, Clone)]
@@ -146,7 +162,7 @@ impl Input {
         let mut frame =
             ctx.read_table(stacked.map_or_else(|| Arc::clone(&table.provider), |stacked| Arc::new(stacked)))?;
         if let Some(filter) = &self.filter {
-            frame = frame.filter(ctx.read_table(Arc::clone(&table.provider))?.parse_sql_expr(filter)?)?;
+            frame = frame.filter(condition(&ctx.read_table(Arc::clone(&table.provider))?, filter)?)?;
         }
         let (values, sources) = match &self.columns {
             Columns::Rows(rows) => {

@@ -65,6 +65,9 @@ impl Stacked {
         let (schema, all) = (table.schema(), globs.join(","));
         let stored: HashSet<_> = schema.fields().iter().map(|field| field.name()).collect();
         let (names, globs): (HashSet<_>, HashSet<_>) = globs.iter().partition(|glob| stored.contains(glob));
+        if let Some(name) = globs.iter().filter(|glob| Pattern::escape(glob) == ***glob).min() {
+            return plan_err!("no column of {table} matches '{name}'; {}", choice::list_columns(table));
+        }
         let patterns: Vec<_> = (globs.into_iter().map(|glob| Pattern::new(glob)).try_collect())
             .map_err(|error| plan_datafusion_err!("'{all}' is no list of globs: {error}"))?;
         // A wildcard passes over text and times, but not over numbers that a stray value has turned into text.

@@ -17,12 +17,24 @@ use kronfusion_core::{Axes, Fit, Model, Pairs};
 use kronfusion_udfs::execution::{pack_model, shared_model};
 
 use crate::ParquetTable;
+use crate::input::condition;
 use crate::keys::sorted_by_keys;
-use crate::store::Address;
+use crate::store::{Address, Format};
 use crate::table::ROW_NUMBER;
 
 /// A name that no user's column has.
 const MODEL: &str = "kronfusion model";
+
+async fn open(ctx: &SessionContext, path: &str) -> Result<ParquetTable> {
+    match ParquetTable::open(&ctx.runtime_env(), &[path]).await {
+        Err(_) if matches!(Format::of(path), Some(Format::Csv | Format::Tsv | Format::Json)) => {
+            exec_err!(
+                "{path}: models are read only from Parquet; write the model to a name that ends in .parquet"
+            )
+        }
+        table => table,
+    }
+}
 
 /// The rows of a file, and which of its columns is the one with models.
 fn rows(ctx: &SessionContext, table: ParquetTable) -> Result<(DataFrame, usize)> {
@@ -54,11 +66,11 @@ pub struct ModelFile {
 impl ModelFile {
     /// Reads the rows that meet a condition in SQL, or all of them, in the order of their keys.
     pub async fn read(ctx: &SessionContext, path: &str, filter: Option<&str>) -> Result<Self> {
-        let table = ParquetTable::open(&ctx.runtime_env(), &[path]).await?.with_row_numbers();
+        let table = open(ctx, path).await?.with_row_numbers();
         let (files, (mut frame, at)) = (table.addresses(), rows(ctx, table)?);
         let schema = Arc::clone(frame.schema().inner());
         if let Some(filter) = filter {
-            frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
+            frame = frame.clone().filter(condition(&frame, filter)?)?;
         }
         // A GROUP BY writes its rows in any order. The row number, which comes last, settles ties.
         let mut keys = sorted_by_keys(&concat_batches(&schema, &frame.collect().await?)?, at)?;
@@ -89,7 +101,7 @@ pub async fn read_tests_file(
         return Ok(None);
     }
     if let Some(filter) = filter {
-        frame = frame.clone().filter(frame.parse_sql_expr(filter)?)?;
+        frame = frame.clone().filter(condition(&frame, filter)?)?;
     }
     let pairs = read_pairs(&concat_batches(&schema, &frame.collect().await?)?.into());
     Ok(Some((pairs.map_err(|error| exec_datafusion_err!("{path}: {error}"))?, source.files())))
@@ -121,7 +133,7 @@ impl Models {
 
     /// The models of a file, whose other columns are their keys.
     pub async fn read(ctx: &SessionContext, path: &str) -> Result<Self> {
-        let table = ParquetTable::open(&ctx.runtime_env(), &[path]).await?;
+        let table = open(ctx, path).await?;
         let (files, (frame, at)) = (table.addresses(), rows(ctx, table)?);
         let mut keys = frame.schema().fields().iter().map(|field| field.name().clone()).collect_vec();
         keys.remove(at);

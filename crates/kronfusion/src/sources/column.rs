@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array, StringArray};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, StringArray};
 use datafusion::arrow::compute::kernels::cast_utils::Parser;
 use datafusion::arrow::datatypes::{DataType, Field, Float64Type};
 use kronfusion_arrow::tensor;
@@ -29,6 +29,8 @@ pub(super) struct TextColumn {
     /// The first value that is no number, with its row; and whether any value looks like one.
     stray: Option<String>,
     has_numbers: bool,
+    /// Whether it has had a whole number.
+    has_begun: bool,
 }
 
 impl TextColumn {
@@ -45,6 +47,7 @@ impl TextColumn {
             longest: 0,
             stray: None,
             has_numbers: false,
+            has_begun: false,
         }
     }
 
@@ -63,8 +66,12 @@ impl TextColumn {
         if self.data_type == DataType::Int64 {
             match present().map(|value| value.map(str::parse).transpose()).collect::<Result<Int64Array, _>>()
             {
-                Ok(numbers) => return Arc::new(numbers),
-                Err(_) => self.data_type = DataType::Float64,
+                // A column that begins with nothing but gaps is one of measurements.
+                Ok(numbers) if self.has_begun || numbers.null_count() < numbers.len() => {
+                    self.has_begun = true;
+                    return Arc::new(numbers);
+                }
+                _ => self.data_type = DataType::Float64,
             }
         }
         if self.data_type == DataType::Float64 {

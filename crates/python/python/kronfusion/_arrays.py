@@ -56,6 +56,8 @@ def named(samples: Any, settings: dict[str, Any]) -> Named:
         columns = {"condition": [events[code] for code in samples.events[:, 2]]}
         columns |= {} if samples.metadata is None else dict(samples.metadata.items())
         return Named(values, ["channel", "time"], [channels, samples.times], columns)
+    if hasattr(samples, "ch_names"):
+        raise ValueError("a continuous recording is not samples; cut it up first, as mne.make_fixed_length_epochs does")
     return Named(samples.tocsr() if hasattr(samples, "tocsr") else samples)
 
 

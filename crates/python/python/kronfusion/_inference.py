@@ -32,7 +32,7 @@ def edge_tests(X: Samples, *, unit: Key = None, **options: Any) -> pa.Table:
     """Tests whether each partial correlation is zero.
 
     Returns a row for each pair of indices in each mode, with its `partial_correlation`, `standard_error`, `p_value` and
-    `q_value`. Of the pairs with a q-value of at most 0.05, about 5% are no edges.
+    `q_value`. Of the pairs with a q-value of at most 0.05, expect about 5% to be false.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 3, 4)).cumsum(axis=1)
     >>> [(row["i"], row["j"]) for row in kronfusion.edge_tests(x).to_pylist() if row["q_value"] <= 0.01]
@@ -44,7 +44,7 @@ def edge_tests(X: Samples, *, unit: Key = None, **options: Any) -> pa.Table:
 def edge_differences(X: Samples, group: Key, *, unit: Key = None, **options: Any) -> pa.Table:
     """Tests whether each partial correlation is the same in two groups. A unit may be in both.
 
-    Returns the rows of `edge_tests`, with the `difference` of the greater key's partial correlation from the other's.
+    Returns the rows of `edge_tests`, with a `difference`: the group that sorts last, less the other.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 3, 4))
     >>> min(kronfusion.edge_differences(x, np.arange(200) % 2)["q_value"].to_pylist()) > 0.01

@@ -162,8 +162,10 @@ def prepare(samples: Any, options: Mapping[str, Any], group: Key = None, unit: K
     array = _arrays.named(samples, settings)
     for name in {group, unit} - {None, *given}:
         if name not in array.columns:
-            raise ValueError(f"these samples have nothing named '{name}'; give a value for each sample instead")
+            known = "".join(f"'{other}' or " for other in array.columns)
+            raise ValueError(f"these samples have nothing named '{name}'; give {known}a value for each sample")
         given[str(name)] = array.columns[str(name)]
+    given |= {name: values for name, values in array.columns.items() if str(name) in settings.get("where", "")}
     array = replace(array, names=settings.pop("names", None) or array.names)
     return Prepared(_arrays.source(array, given), settings, (group, unit))
 

@@ -163,8 +163,8 @@ pub(crate) async fn solve<M: Maximiser>(
         NoEstimate,
         [
             format!("the residual is still {:.1e} after {most} iterations, so the estimate may not exist", solution.residual);
-            "raise ", Part::setting("tol"), " or ", Part::setting("max_iterations"), ", or fit fewer parameters: use ",
-            Part::set("shrinkage", "auto"), " or fewer ", Part::setting("edges")
+            "raise ", Part::setting("tol"), " or ", Part::setting("max_iterations"), ", or use ",
+            Part::set("shrinkage", "auto"), " or a sparse estimator with few edges"
         ]
     );
     if let Some(subspace) = &samples.subspace {
@@ -256,7 +256,7 @@ async fn iterate<M: Maximiser>(
         }
         let Ok(next) = Model::new(M::KIND, model.axes().clone(), mean, factors).and_then(Model::normalised)
         else {
-            bail!(NoEstimate, ["no estimate exists: the factors grow without bound"; "use ", Part::set("shrinkage", "auto"), " or fewer ", Part::setting("edges")]);
+            bail!(NoEstimate, ["no estimate exists: the factors grow without bound, as when the observed cells are too few or depend on each other exactly"; "use ", Part::set("shrinkage", "auto"), " or a sparse estimator with few edges"]);
         };
         let is_same_map = !changed && tails == model.tails();
         model =

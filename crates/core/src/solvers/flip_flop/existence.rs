@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::held::Held;
+use super::iterate::Update;
 use crate::kernel::{Sums, Traversal};
 use crate::linalg::{self, Eigen, Matrix};
+use crate::reference::without_rounded_sum;
 use crate::{Axes, Error, Message, Part, Result, Shape, grid, message};
 
 /// What gives an estimate where the likelihood has no maximum.
@@ -14,14 +16,24 @@ pub(super) fn cures() -> Message {
     message!["use ", Part::set("shrinkage", "auto"), " or ", Part::Estimator("tlasso".into())]
 }
 
+/// The same where an iteration of this kind has failed.
+pub(super) fn cures_of<U: Update>() -> Message {
+    let [gemini, teralasso] = ["gemini", "teralasso"].map(|name| Part::Estimator(name.into()));
+    if U::IS_EXACT {
+        cures()
+    } else {
+        message!["use ", teralasso, " or ", gemini, ", which do not whiten one mode by the others"]
+    }
+}
+
 /// The error of a step whose partial trace is singular, although the first ones were not.
-pub(crate) fn diverged(axes: &Axes, mode: usize) -> Error {
+pub(crate) fn diverged<U: Update>(axes: &Axes, mode: usize) -> Error {
     let cause = message![
         "no maximum-likelihood estimate exists: the factor of ",
         axes.mode(mode),
         " grows without bound, as some of its indices depend on each other within part of the other modes"
     ];
-    Error::NoEstimate(cause.or(cures()))
+    Error::NoEstimate(cause.or(cures_of::<U>()))
 }
 
 fn gcd(a: usize, b: usize) -> usize {
@@ -157,6 +169,8 @@ pub(super) struct Noise {
     of_mean: Vec<Vec<f64>>,
     /// The share of an index's own variance: from storing it, and from whatever arithmetic made the data.
     share: f64,
+    /// What each index was multiplied by.
+    scales: Vec<Vec<f64>>,
     /// Whether linear dependence is a fault, and not only a constant index.
     pub needs_full_rank: bool,
 }
@@ -188,7 +202,14 @@ impl Noise {
         };
         // A mean over channels, taken in f32, is off by some hundreds of roundings of what is left of them.
         let share = (512.0 * rounding).powi(2).clamp(1e-12, 1e-9) + unit;
-        Self { of_mean: (0..shape.order()).map(of_mode).collect(), share, needs_full_rank }
+        let scales =
+            weights.iter().map(|weights| weights.iter().map(|weight| weight.sqrt()).collect()).collect();
+        Self { of_mean: (0..shape.order()).map(of_mode).collect(), share, scales, needs_full_rank }
+    }
+
+    /// The Gram of a mode as it was before the samples were rounded, where that can be told.
+    pub fn unrounded(&self, mode: usize, gram: &Matrix) -> Matrix {
+        without_rounded_sum(gram, &self.scales[mode]).unwrap_or_else(|| gram.clone())
     }
 
     /// The noise of each index of a mode with this Gram.
@@ -220,11 +241,11 @@ impl Noise {
                 ];
                 return Err(Error::NoEstimate(if self.needs_full_rank { cause.or(shrink) } else { cause }));
             }
-            let mut signal = gram.clone();
+            let mut signal = self.unrounded(mode, gram);
             noise.iter().enumerate().for_each(|(i, noise)| signal[(i, i)] -= noise);
             if self.needs_full_rank && linalg::cholesky(signal).is_none() {
                 let cause = message![
-                    "no maximum-likelihood estimate exists: ", axes.indices(mode, &dependent_indices(gram, &noise)?),
+                    "no maximum-likelihood estimate exists: ", axes.indices(mode, &dependent_indices(&self.unrounded(mode, gram), &noise)?),
                     " are linearly dependent, to the precision of the input";
                     "leave out what is redundant with ", Part::setting("omit"), ", or "
                 ];

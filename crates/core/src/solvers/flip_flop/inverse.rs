@@ -33,7 +33,8 @@ impl Update for Inverse {
     }
 
     fn apply(&mut self, mode: usize, trace: &Matrix, root: &mut Matrix, _: f64, _: &Job) -> Result<f64> {
-        let lower = linalg::cholesky(trace.clone()).ok_or_else(|| existence::diverged(&self.axes, mode))?;
+        let lower =
+            linalg::cholesky(trace.clone()).ok_or_else(|| existence::diverged::<Self>(&self.axes, mode))?;
         *root = linalg::product(linalg::invert_lower(&lower).as_ref(), root.as_ref());
         Ok(0.0)
     }

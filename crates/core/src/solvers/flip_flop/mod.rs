@@ -167,15 +167,19 @@ impl<'a> FlipFlop<'a> {
         }
         let Preparation { roots, noise: Some(noise), .. } = &self.preparation else { return Ok(None) };
         let grams = self.samples.at(roots, &(0..shape.order()).collect_vec()).await?;
-        let basis = |(mode, gram): &(usize, Matrix)| {
-            subspace::basis(gram, &crate::linalg::diagonal(&roots[*mode]), &noise.of(*mode, gram))
-        };
-        let (bases, independent) = (
-            grams.iter().map(basis).collect::<Option<_>>(),
-            sampled.n - u64::from(sampled.centring.is_per_cell(shape)),
-        );
-        let subspace =
-            bases.and_then(|bases| Subspace::new(&sampled.axes, &sampled.kept.centre, bases, independent));
+        let independent = sampled.n - u64::from(sampled.centring.is_per_cell(shape));
+        let subspace = [true, false].into_iter().find_map(|needs_empty| {
+            let basis = |&(mode, ref gram): &(usize, Matrix)| {
+                let weights = crate::linalg::diagonal(&roots[mode]);
+                subspace::basis(&noise.unrounded(mode, gram), &weights, &noise.of(mode, gram), needs_empty)
+            };
+            Subspace::new(
+                &sampled.axes,
+                &sampled.kept.centre,
+                grams.iter().map(basis).collect::<Option<_>>()?,
+                independent,
+            )
+        });
         subspace.map(|subspace| sampled.within(subspace, self.job)).transpose()
     }
 
@@ -315,7 +319,7 @@ impl<'a> FlipFlop<'a> {
                     "raise ", Part::setting("tol"), " or ", Part::setting("max_iterations"), ", or "
                 ]
             };
-            return Err(Error::NoEstimate(cause.or(existence::cures())));
+            return Err(Error::NoEstimate(cause.or(existence::cures_of::<U>())));
         }
         let mut factors = iterate.update.factors(&iterate.roots);
         model::balance(&mut factors, &iterate.roots, iterate.scale.recip());

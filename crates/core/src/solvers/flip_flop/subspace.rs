@@ -8,13 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::held::Held;
 use crate::linalg::{self, Eigen, Matrix};
 use crate::model::whitener;
+use crate::reference::FEW;
 use crate::{Axes, Kind, Model, Result, Samples, Shape, grid, kernel, wire};
 
 /// A mode has lower rank if a combination of its indices varies by no more than noise. A filter's spectrum falls off
 /// gradually, so such a mode is cut at this share of its indices' variance, which can be stored to the default `tol`.
 const CUT: f64 = 1e-7;
-/// A dependence among no more indices than this is a copy or a total, which a user should leave out.
-const FEW: usize = 4;
 
 /// Where the samples lie.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -32,14 +31,20 @@ pub(crate) struct Subspace {
 
 /// The basis of a mode, `Some(None)` if it has full rank, or `None` if only a few of its indices depend on each other.
 ///
-/// The `gram` is of indices that were multiplied by `weights`, and has this much `noise` on its diagonal.
-pub(super) fn basis(gram: &Matrix, weights: &[f64], noise: &[f64]) -> Option<Option<Matrix>> {
+/// The `gram` is of indices that were multiplied by `weights`, and has this much `noise` on its diagonal. Unless it
+/// `needs_empty` directions, a filtered series is also cut if its spectrum only falls too low.
+pub(super) fn basis(
+    gram: &Matrix,
+    weights: &[f64],
+    noise: &[f64],
+    needs_empty: bool,
+) -> Option<Option<Matrix>> {
     let floor = |share: f64| {
         linalg::diagonal(gram).iter().zip(noise).map(|(v, noise)| (share * v + noise).sqrt()).collect_vec()
     };
     let over =
         |floor: &[f64]| Eigen::of(&linalg::scaled(gram, &floor.iter().map(|x| x.recip()).collect_vec())).ok();
-    if over(&floor(0.0))?.least() > 1.0 {
+    if over(&floor(if needs_empty || !is_series(gram) { 0.0 } else { CUT }))?.least() > 1.0 {
         return Some(None);
     }
     let (floor, d) = (floor(CUT), gram.nrows());
@@ -57,6 +62,18 @@ pub(super) fn basis(gram: &Matrix, weights: &[f64], noise: &[f64]) -> Option<Opt
     let (standard, own) = (onto(&null), Matrix::identity(d, d) - onto(&range));
     let is_few = has_small_group(&standard) || is_concentrated(&standard) && is_concentrated(&own);
     (!is_few && !kept.is_empty()).then_some(Some(range))
+}
+
+/// Whether all neighbours have about the same correlation, as in a filtered series.
+fn is_series(gram: &Matrix) -> bool {
+    /// The fewest indices, and the least ratio of the squared mean of those correlations to their mean square.
+    const LEAST: (usize, f64) = (16, 0.9);
+    let neighbours = (1..gram.nrows())
+        .map(|i| gram[(i, i - 1)] / (gram[(i, i)] * gram[(i - 1, i - 1)]).sqrt())
+        .collect_vec();
+    gram.nrows() >= LEAST.0
+        && linalg::mean(&neighbours).powi(2) * neighbours.len() as f64
+            > LEAST.1 * kernel::dot(&neighbours, &neighbours)
 }
 
 /// Whether a few indices, short of the whole mode, depend only on each other.

@@ -9,6 +9,7 @@ use super::newton::{Equations, Factorised, Goal, Likelihood, Trial, descend, lar
 use crate::kernel::add_sandwich;
 use crate::kernel::dot;
 use crate::linalg::{self, Matrix};
+use crate::reference::with_common_signal;
 use crate::solvers::anderson::Anderson;
 use crate::solvers::sparse::{Choice, Factors};
 use crate::solvers::teralasso::Problem;
@@ -121,13 +122,16 @@ impl ModeGraph {
     /// A `rough` graph only has to whiten its mode for the others, and is kept to a few edges an index.
     pub fn choose(
         &mut self,
-        problem: &Problem,
+        (problem, deviations): (&Problem, &[f64]),
         rough: bool,
         tol: f64,
         limit: Option<usize>,
         job: &Job,
     ) -> Result<Factors> {
-        let mut ranking = Ranking::new(&problem.grams()[0], &self.criterion, job)?;
+        let (correlations, could_be_full) =
+            (&problem.grams()[0], self.criterion.all_fibres() > deviations.len() as f64);
+        let unreferenced = could_be_full.then(|| with_common_signal(correlations, deviations)).flatten();
+        let mut ranking = Ranking::new(unreferenced.as_ref().unwrap_or(correlations), &self.criterion, job)?;
         if rough && self.criterion.wanted.is_none() {
             ranking.keep_few();
         }
@@ -242,11 +246,11 @@ pub(crate) fn separately(grams: &Grams, options: &Options, job: &Job) -> Result<
     let (mut edges, mut deviance) = (vec![0; criteria.len()], 0.0);
     choice.path.push(PathPoint { rho: Vec::new(), edges: edges.clone(), score: 0.0 });
     for (mode, (gram, criterion)) in grams.grams.iter().zip(&criteria).enumerate() {
-        let (problem, mut graph) = (
-            Problem::of_correlations(&grams.axes, mode, gram)?.0,
+        let ((problem, deviations), mut graph) = (
+            Problem::of_correlations(&grams.axes, mode, gram)?,
             ModeGraph::empty(gram.nrows(), criterion.clone()),
         );
-        let found = graph.choose(&problem, false, options.tol, options.max_iterations, job)?;
+        let found = graph.choose((&problem, &deviations), false, options.tol, options.max_iterations, job)?;
         let log_det =
             linalg::cholesky(found.factors[0].clone()).map_or(0.0, |root| 2.0 * linalg::log_det_lower(&root));
         (edges[mode], deviance) = (graph.edges(), deviance - criterion.all_fibres() * log_det);
