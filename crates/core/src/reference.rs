@@ -47,26 +47,61 @@ pub(crate) fn mode_without_sum(batches: &[Samples]) -> Option<usize> {
     })
 }
 
-/// Correlations with a strong common signal put back, if subtracting one is what made them singular.
-///
-/// Their inverse is the precision of what the reference leaves, whose graph is that of the signal but for weak edges. The
-/// indices were divided by `deviations`.
+/// Correlations with a common signal put back, if subtracting one is what made them singular. The indices were divided by
+/// `deviations`.
 pub(crate) fn with_common_signal(correlations: &Matrix, deviations: &[f64]) -> Option<Matrix> {
     /// The variance below which a combination of indices is empty, and the share of its largest weight that involves an index.
     const EMPTY: f64 = 1e-7;
     const INVOLVED: f64 = 0.05;
-    let (d, strength) = (deviations.len(), correlations.norm_l2());
+    /// The first signal is so many times as strong as any in the samples, which makes it as good as unknown.
+    const STRONG: f64 = 30.0;
+    let (d, strength) = (deviations.len(), STRONG * correlations.norm_l2());
     let length = deviations.iter().map(|deviation| deviation.powi(-2)).sum::<f64>().sqrt();
     let common = deviations.iter().map(|deviation| (deviation * length).recip()).collect_vec();
     let filled = Matrix::from_fn(d, d, |i, j| correlations[(i, j)] + strength * common[i] * common[j]);
     // This is the combination that estimates the common signal best. Without error, if it was empty before.
-    let (root, mut weights) = (linalg::cholesky(filled.clone())?, common.clone());
+    let (root, mut weights) = (linalg::cholesky(filled)?, common.clone());
     linalg::solve_cholesky(&root, &mut weights);
     let error = kernel::dot(&common, &weights).recip() - strength;
     let largest = linalg::greatest(weights.iter().map(|weight| weight.abs()));
     let involved = weights.iter().filter(|weight| weight.abs() > INVOLVED * largest).count();
     let is_only_lack = linalg::least(&linalg::diagonal(&root)).powi(2) > EMPTY;
-    (error < EMPTY && is_only_lack && involved > FEW).then(|| {
-        linalg::scaled(&filled, &linalg::diagonal(&filled).iter().map(|x| x.sqrt().recip()).collect_vec())
-    })
+    if !(error < EMPTY && is_only_lack && involved > FEW) {
+        return None;
+    }
+    let even = deviations.iter().map(|deviation| deviation * length / d as f64).collect_vec();
+    let covariance = inverse(&linalg::cholesky(sparsest(inverse(&root), &even, STRONG / strength))?);
+    Some(linalg::scaled(
+        &covariance,
+        &linalg::diagonal(&covariance).iter().map(|x| x.sqrt().recip()).collect_vec(),
+    ))
+}
+
+fn inverse(lower: &Matrix) -> Matrix {
+    let half = linalg::invert_lower(lower);
+    linalg::symmetric_product(half.transpose(), half.as_ref())
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = values.collect_vec();
+    let middle = values.len() / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}
+
+/// The precision before the common signal became unknown, which took some u uᵀ from it. Most pairs have no edge, so
+/// their entries tell how u differs from the `even` weights of a plain mean.
+/// Where they tell little, the signal is taken to have the `least` precision.
+fn sparsest(precision: Matrix, even: &[f64], least: f64) -> Matrix {
+    /// An index whose share of u seems to be more than this many times the usual one is mostly noise.
+    const MOST: f64 = 5.0;
+    let d = even.len();
+    let of_row =
+        |i: usize| median((0..d).filter(|&j| j != i).map(|j| -precision[(j, i)] / (even[i] * even[j])));
+    let rows = (0..d).map(of_row).collect_vec();
+    let usual = median(rows.iter().copied());
+    // Under strong correlation u is small, and the rows are noise of either sign.
+    let is_telling = 5 * rows.iter().filter(|&&row| row > least).count() >= 4 * d;
+    let share = |i: usize| rows[i].clamp(0.0, MOST * usual) / usual.sqrt();
+    let u = |i: usize| even[i] * if is_telling { share(i) } else { least.sqrt() };
+    Matrix::from_fn(d, d, |i, j| precision[(i, j)] + u(i) * u(j))
 }

@@ -117,7 +117,7 @@ fn a_sparse_graph_is_that_of_the_signal_before_its_reference() {
     for method in [Method::Tlasso, Method::Gemini] {
         let model = fit(method, &referenced_chains(), json!({})).model.unwrap();
         assert!((1..24).all(|i| model.dense_factors()[0][(i, i - 1)] != 0.0), "{method}");
-        assert!(model.edge_counts()[0] <= 28, "{method}: {:?}", model.edge_counts());
+        assert!(model.edge_counts()[0] <= 25, "{method}: {:?}", model.edge_counts());
     }
 }
 
@@ -129,4 +129,17 @@ fn a_filtered_spectrum_that_falls_too_low_for_the_tolerance_is_cut() {
     let noise = Data { shape: Shape::new([4, 30]).unwrap(), rows: noise(100, 120, 2) };
     let fit = fit(Method::FlipFlop, &noise.times(1, &filter), json!({}));
     assert!(fit.converged && (15..20).contains(&fit.model.unwrap().ranks()[1]));
+}
+
+#[test]
+fn a_sum_model_that_would_only_draw_the_reference_is_refused() {
+    let white = Data { shape: Shape::new([12, 20]).unwrap(), rows: noise(500, 240, 1) };
+    let data = white.times(0, &Mat::from_fn(12, 12, |i, j| f64::from(i == j) - 1.0 / 12.0));
+    for method in [Method::TeraLasso, Method::Sylvester] {
+        let edges = fit(method, &data, json!({})).model.map(|model| model.edge_counts());
+        assert!(
+            edges.as_ref().is_err_and(|problem| problem.contains("common reference")),
+            "{method}: {edges:?}"
+        );
+    }
 }

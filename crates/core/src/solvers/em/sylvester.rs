@@ -170,6 +170,7 @@ impl Sylvester {
             let edges = graph.scatter(&vec![1.0; graph.counts().iter().sum()]);
             problem.refit(start, &edges, tol, ROUGH.1, job)
         };
+        self.outset.iter().try_for_each(|outset| outset.check(&grams.axes, &start))?;
         let graph = graph_of(&start);
         let before = fit(start, &graph, if self.is_settled { tol } else { ROUGH.0 })?;
         let Some(Outset { criteria, dependent, .. }) = self.outset.clone() else {

@@ -128,10 +128,9 @@ impl ModeGraph {
         limit: Option<usize>,
         job: &Job,
     ) -> Result<Factors> {
-        let (correlations, could_be_full) =
-            (&problem.grams()[0], self.criterion.all_fibres() > deviations.len() as f64);
-        let unreferenced = could_be_full.then(|| with_common_signal(correlations, deviations)).flatten();
-        let mut ranking = Ranking::new(unreferenced.as_ref().unwrap_or(correlations), &self.criterion, job)?;
+        let unreferenced = with_common_signal(&problem.grams()[0], deviations);
+        let mut ranking =
+            Ranking::new(unreferenced.as_ref().unwrap_or(&problem.grams()[0]), &self.criterion, job)?;
         if rough && self.criterion.wanted.is_none() {
             ranking.keep_few();
         }

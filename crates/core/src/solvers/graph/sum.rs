@@ -9,10 +9,11 @@ use super::neighbourhoods::Ranking;
 use super::newton::{Factorised, Goal, MOST_STEPS, Trial, descend, hessian_root};
 use super::selection::{by_cliques, dependence};
 use crate::linalg::{self, Matrix, per_mode};
+use crate::reference::with_common_signal;
 use crate::solvers::sparse::{Choice, Factors};
 use crate::solvers::teralasso::Problem;
 use crate::solvers::teralasso::hessian::Support;
-use crate::{Error, Grams, Job, Message, Options, Part, PathPoint, Result, message};
+use crate::{Axes, Error, Grams, Job, Message, Options, Part, PathPoint, Result, ensure, message};
 
 /// The weights of the barrier, in turn. The first rounds are taken on the way down.
 const BARRIERS: [f64; 3] = [1.0, 0.1, 0.01];
@@ -69,6 +70,23 @@ pub(crate) struct Outset {
     /// The pairs of each mode that get no edge, and what to say of them.
     pub dependent: Vec<Vec<(usize, usize)>>,
     pub note: Option<Message>,
+    /// The modes from whose indices a common signal has been subtracted.
+    referenced: Vec<usize>,
+}
+
+impl Outset {
+    /// Fails if the search has used edges to explain such a reference, so that an index follows from its neighbours.
+    pub fn check(&self, axes: &Axes, factors: &[Matrix]) -> Result<()> {
+        for &mode in self.referenced.iter().filter(|&&mode| self.criteria[mode].wanted.is_none()) {
+            let degrees = linalg::edges(&factors[mode]).flat_map(<[usize; 2]>::from).counts();
+            let has_hub = degrees.values().any(|&degree| 3 * degree >= 2 * factors[mode].nrows());
+            ensure!(!has_hub && self.dependent[mode].is_empty(), NoEstimate, [
+                "the indices of ", axes.mode(mode), " have a common reference, which this model would explain by false edges";
+                "use ", Part::Estimator("tlasso".into()), ", or the samples as they were before the reference"
+            ]);
+        }
+        Ok(())
+    }
 }
 
 /// `problem` is that of the Grams.
@@ -94,19 +112,26 @@ pub(crate) fn outset(grams: &Grams, problem: &Problem, options: &Options, job: &
     );
     let note =
         rankings.iter().enumerate().find_map(|(mode, ranking)| dependence(problem, mode, &ranking.dependent));
+    let is_referenced = |(gram, scales): (&Matrix, &Vec<f64>)| {
+        let deviations = scales.iter().map(|scale| scale.recip()).collect_vec();
+        with_common_signal(&linalg::scaled(gram, scales), &deviations).is_some()
+    };
+    let referenced = problem.grams().iter().zip(&problem.scales).positions(is_referenced).collect();
     let dependent = rankings.into_iter().map(|ranking| ranking.dependent).collect();
-    Ok(Outset { first, criteria, dependent, note })
+    Ok(Outset { first, criteria, dependent, note, referenced })
 }
 
 /// Chooses the graph, and fits the model on it.
 pub(crate) fn search(grams: &Grams, options: &Options, job: &Job) -> Result<(Choice, Factors)> {
     let (shape, problem) = (grams.shape(), &Problem::new(&grams.axes, 0, &grams.grams, grams.variance())?);
-    let Outset { first, criteria, dependent, note } = outset(grams, problem, options, job)?;
+    let outset = outset(grams, problem, options, job)?;
+    let Outset { first, criteria, dependent, note, .. } = outset.clone();
     let values = criteria[0].all_fibres() * shape.sizes()[0] as f64;
     let ending = if criteria[0].wanted.is_some() { Ending::Wanted } else { Ending::Score };
     let mut search = Search { problem, criteria, values, dependent, iterations: 0, effort: 0.0, ending, job };
     // Entering the pool once saves waking it for every matrix product.
     let (path, factors) = rayon::scope(|_| search.run(first, options))?;
+    outset.check(&grams.axes, &factors.factors)?;
     let cause = match search.ending {
         Ending::Score | Ending::Wanted => None,
         Ending::Effort => Some("the search was ended while BIC still favoured many more edges"),
