@@ -74,6 +74,22 @@ def features(path: Path, model: Path) -> dict[str, Feature]:
             lambda: kronfusion.Tlasso(0.05).fit(path),
             {"rho": 0.05},
         ),
+        "Sylvester": Feature(
+            "sylvester",
+            ["fit", "--method", "sylvester", "--edges", 10],
+            lambda: kronfusion.Sylvester(n_edges=10).fit(path),
+            {"edges": 10},
+        ),
+        "tails": Feature(
+            "flip_flop", ["fit", "--tails", 5], lambda: kronfusion.FlipFlop(tails=5).fit(path), {"tails": 5}
+        ),
+        "normal scores": Feature(
+            "flip_flop",
+            ["fit", "--transform", "normal_scores"],
+            lambda: kronfusion.FlipFlop(transform="normal_scores").fit(path),
+            {"transform": "normal_scores"},
+        ),
+        "tests": Feature("edge_tests", ["test"], lambda: kronfusion.edge_tests(path)),
         f"{GROUPS} groups": Feature(
             "groups",
             ["fit", "--group-by", "g"],

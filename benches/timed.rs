@@ -9,7 +9,7 @@ use datafusion::logical_expr::scalar_subquery;
 use datafusion::prelude::col;
 use kronfusion::frontend::{Hints, Layout};
 use kronfusion::{expr_fn, read_parquet};
-use kronfusion_core::{Options, Samples, flip_flop};
+use kronfusion_core::{Method, Options, Samples, flip_flop};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
@@ -19,11 +19,9 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let (ctx, options, x) = (kronfusion::session(), serde_json::from_str(options)?, col("x"));
     let table = read_parquet(&ctx, &[file]).await?;
     let result = match job.as_str() {
-        "tensor_grams" => table.aggregate(vec![], vec![expr_fn::tensor_grams(x, options)])?,
-        "flip_flop" => table.aggregate(vec![], vec![expr_fn::flip_flop(x, options)])?,
-        "teralasso" => table.aggregate(vec![], vec![expr_fn::teralasso(x, options)])?,
-        "gemini" => table.aggregate(vec![], vec![expr_fn::gemini(x, options)])?,
-        "tlasso" => table.aggregate(vec![], vec![expr_fn::tlasso(x, options)])?,
+        name if let Some(method) = Method::named(name) => {
+            table.aggregate(vec![], vec![expr_fn::estimate(method, x, options)])?
+        }
         "groups" => table.aggregate(vec![col("g")], vec![expr_fn::flip_flop(x, options)])?,
         "log_likelihood" | "whiten" => {
             let model = scalar_subquery(Arc::new(read_parquet(&ctx, model).await?.into_unoptimized_plan()));
