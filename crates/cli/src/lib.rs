@@ -64,7 +64,8 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     (settings.threads, settings.memory_limit) =
         (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
     (settings.anonymous, settings.words) = (arguments.running.anonymous, words);
-    settings.memory_limit.into_iter().for_each(return_memory_promptly);
+    let has_groups = matches!(&arguments.command, Command::Fit(fit) if !fit.group_by.is_empty());
+    settings.memory_limit.into_iter().for_each(|limit| return_memory_promptly(limit, has_groups));
     if let Some(threads) = settings.threads {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
         pool.build_global().map_err(|error| DataFusionError::External(error.into()))?;
@@ -104,18 +105,18 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
 
 /// mimalloc keeps freed memory for a second, in which a job of many groups can free more than its whole limit.
 #[allow(unsafe_code)]
-fn return_memory_promptly(limit: usize) {
+fn return_memory_promptly(limit: usize, has_groups: bool) {
     /// `mi_option_purge_delay` of mimalloc.h, in milliseconds. The bindings have no name for it.
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
     /// Above this limit, what the allocator holds on to is small beside it, and speed matters more.
     const TIGHT: usize = 2 << 30;
-    /// Below this one, a job can free as much as the limit within a millisecond.
+    /// Below this one, a job can free as much as the limit within a millisecond. A fit of many groups can at any size.
     const SMALL: usize = 128 << 20;
     // SAFETY: setting an option is not thread-safe, and no other thread has been started.
     unsafe {
         libmimalloc_sys::mi_option_set(
             PURGE_DELAY,
-            if limit < SMALL {
+            if limit < SMALL || has_groups && limit < TIGHT {
                 0
             } else if limit < TIGHT {
                 1

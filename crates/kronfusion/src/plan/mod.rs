@@ -67,7 +67,7 @@ impl PhysicalOptimizerRule for TensorPlans {
     }
 }
 
-/// Applies [`TensorPlans`] to a stage that a worker runs. The groups that need more passes are left for its driver.
+/// Applies our last planning rule to a stage that a worker runs. The groups that need more passes are left for its driver.
 pub fn bind_stage(plan: Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
     bind_plan(plan, config, false)
 }
