@@ -64,7 +64,7 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     (settings.threads, settings.memory_limit) =
         (arguments.running.threads.map(usize::from), arguments.running.memory_limit);
     (settings.anonymous, settings.words) = (arguments.running.anonymous, words);
-    let has_groups = matches!(&arguments.command, Command::Fit(fit) if !fit.group_by.is_empty());
+    let has_groups = may_have_many_groups(&arguments.command);
     settings.memory_limit.into_iter().for_each(|limit| return_memory_promptly(limit, has_groups));
     if let Some(threads) = settings.threads {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
@@ -103,6 +103,18 @@ fn start(arguments: Arc<Arguments>, words: Words) -> Result<Outcome> {
     outcome
 }
 
+fn may_have_many_groups(command: &Command) -> bool {
+    /// A file of this size holds at most a few thousand models.
+    const FEW_MODELS: u64 = 1 << 20;
+    match command {
+        Command::Fit(fit) => !fit.group_by.is_empty(),
+        Command::Score(score) | Command::Impute(score) => {
+            !std::fs::metadata(&score.model).is_ok_and(|file| file.is_file() && file.len() <= FEW_MODELS)
+        }
+        _ => false,
+    }
+}
+
 /// mimalloc keeps freed memory for a second, in which a job of many groups can free more than its whole limit.
 #[allow(unsafe_code)]
 fn return_memory_promptly(limit: usize, has_groups: bool) {
@@ -110,7 +122,7 @@ fn return_memory_promptly(limit: usize, has_groups: bool) {
     const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
     /// Above this limit, what the allocator holds on to is small beside it, and speed matters more.
     const TIGHT: usize = 2 << 30;
-    /// Below this one, a job can free as much as the limit within a millisecond. A fit of many groups can at any size.
+    /// Below this one, a job can free as much as the limit within a millisecond. A job of many groups can at any size.
     const SMALL: usize = 128 << 20;
     // SAFETY: setting an option is not thread-safe, and no other thread has been started.
     unsafe {
