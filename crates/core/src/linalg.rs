@@ -175,6 +175,12 @@ pub(crate) fn invert_lower(lower: &Matrix) -> Matrix {
     inverse
 }
 
+/// The inverse of L Lᵀ.
+pub(crate) fn invert_cholesky(lower: &Matrix) -> Matrix {
+    let half = invert_lower(lower);
+    symmetric_product(half.transpose(), half.as_ref())
+}
+
 /// Overwrites b with the solution of L Lᵀ x = b.
 pub(crate) fn solve_cholesky(lower: &Matrix, b: &mut [f64]) {
     let mut b = ColMut::from_slice_mut(b);

@@ -70,16 +70,15 @@ pub(crate) fn with_common_signal(correlations: &Matrix, deviations: &[f64]) -> O
         return None;
     }
     let even = deviations.iter().map(|deviation| deviation * length / d as f64).collect_vec();
-    let covariance = inverse(&linalg::cholesky(sparsest(inverse(&root), &even, STRONG / strength))?);
+    let covariance = linalg::invert_cholesky(&linalg::cholesky(sparsest(
+        linalg::invert_cholesky(&root),
+        &even,
+        STRONG / strength,
+    ))?);
     Some(linalg::scaled(
         &covariance,
         &linalg::diagonal(&covariance).iter().map(|x| x.sqrt().recip()).collect_vec(),
     ))
-}
-
-fn inverse(lower: &Matrix) -> Matrix {
-    let half = linalg::invert_lower(lower);
-    linalg::symmetric_product(half.transpose(), half.as_ref())
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {

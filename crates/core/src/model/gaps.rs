@@ -148,11 +148,6 @@ fn factorise(matrix: Matrix) -> Result<(Matrix, f64)> {
     Ok((root, log_det))
 }
 
-fn inverse_of(root: &Matrix) -> Matrix {
-    let inverse = linalg::invert_lower(root);
-    linalg::symmetric_product(inverse.transpose(), inverse.as_ref())
-}
-
 /// Ω x for whole samples.
 fn times_precision(kind: Kind, shape: &Shape, factors: &[Cow<'_, Matrix>], values: &[f64]) -> Vec<f64> {
     if kind == Kind::Product {
@@ -264,7 +259,7 @@ impl<'a> Completion<'a> {
             let rows =
                 Matrix::from_fn(missing.len(), shape.sizes()[mode], |a, i| -factors[mode][(i, missing[a])]);
             let (root, log_det) = factorise(linalg::submatrix(&factors[mode], missing))?;
-            let covariance = inverse_of(&root);
+            let covariance = linalg::invert_cholesky(&root);
             let weights = linalg::product(covariance.as_ref(), rows.as_ref());
             if !gappy.is_empty() {
                 *factors[mode].to_mut() -= linalg::symmetric_product(rows.transpose(), weights.as_ref());
@@ -347,7 +342,7 @@ impl<'a> Completion<'a> {
         if let Some(crossed) = &mut spread.crossed {
             crossed.add_scatter(cells, &linalg::invert_lower(&root), count);
         }
-        let (covariance, mut extensions) = (inverse_of(&root), vec![None; shape.order()]);
+        let (covariance, mut extensions) = (linalg::invert_cholesky(&root), vec![None; shape.order()]);
         slices.iter().for_each(|slices| extensions[slices.mode] = Some(slices.extension()));
         for (k, (half, extension)) in spread.halves.iter_mut().zip(&extensions).enumerate() {
             let mut own =

@@ -27,8 +27,7 @@ impl Likelihood for OneMode<'_> {
         let Self(problem) = self;
         let (correlations, d) = (&problem.grams()[0], factors[0].nrows() as f64);
         let Some(root) = linalg::cholesky(factors[0].clone()) else { return Ok(None) };
-        let inverse = linalg::invert_lower(&root);
-        let covariance = linalg::symmetric_product(inverse.transpose(), inverse.as_ref());
+        let covariance = linalg::invert_cholesky(&root);
         let objective = (linalg::inner(correlations, &factors[0]) - 2.0 * linalg::log_det_lower(&root)) / d;
         // The overall scale of a product model's factor belongs to no mode.
         let scale = linalg::mean_diagonal(&covariance);
